@@ -1,0 +1,53 @@
+#pragma once
+
+#include <complex>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "meshmul/dims.hpp"
+#include "meshmul/dtype.hpp"
+
+namespace meshmul {
+
+/// Every level keeps the documented error bound. `highest` also avoids the instructions that flush
+/// bf16 subnormals to zero.
+enum class Precision : std::uint8_t { standard, high, highest };
+
+/// Reads "default", "high" or "highest", or throws ValueError.
+MESHMUL_API Precision parse_precision(std::string_view text);
+
+/// How a product is computed.
+struct Options {
+  Precision precision = Precision::standard;
+  /// The result's type. Without it: the type of `out`, else the operands' promotion.
+  std::optional<DType> preferred_element_type = std::nullopt;
+  /// The rows, depth and columns of a cache block. Zero lets the library choose.
+  std::int64_t blocksize_m = 0;
+  std::int64_t blocksize_k = 0;
+  std::int64_t blocksize_n = 0;
+  /// Read a complex operand's conjugate. Only for products of two operands.
+  bool conjugate_lhs = false;
+  bool conjugate_rhs = false;
+
+  friend bool operator==(const Options&, const Options&) = default;
+};
+
+/// out = alpha * product + beta * out. With beta 0, `out` is never read; with alpha 0, the operands
+/// are never read. A real result takes real factors, and an integer result whole ones.
+struct Scaling {
+  std::complex<double> alpha = 1;
+  std::complex<double> beta = 0;
+};
+
+/// The axes that `dot_general` sums over, and those that it keeps as a batch.
+struct DotDimensionNumbers {
+  Dims lhs_contracting = {};
+  Dims rhs_contracting = {};
+  Dims lhs_batch = {};
+  Dims rhs_batch = {};
+
+  friend bool operator==(const DotDimensionNumbers&, const DotDimensionNumbers&) = default;
+};
+
+}  // namespace meshmul

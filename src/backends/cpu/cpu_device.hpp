@@ -1,0 +1,28 @@
+#pragma once
+
+#include "backends/cpu/table.hpp"
+#include "device/host_device.hpp"
+
+namespace meshmul::cpu {
+
+/// The host's cores as a device. Any number of them share the one pool.
+class CpuDevice final : public backend::HostDevice {
+ public:
+  /// `sets` must end with the portable one.
+  explicit CpuDevice(KernelSets sets = active_sets()) : sets_(std::move(sets)) {}
+
+  backend::Description describe() const override;
+  std::vector<backend::Config> candidates(const Contraction& contraction) const override;
+  std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction) override;
+  std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction, const backend::Config& config) override;
+  std::unique_ptr<backend::Kernel> prepare(const Map& map) override;
+
+ private:
+  KernelSets sets_;
+};
+
+/// Measures the best rate, in flop/s, at which `threads` cores multiply and add f32 or f64 in
+/// registers, with the widest instructions in `sets`. Takes about `seconds`.
+double measure_peak(const KernelSets& sets, DType type, int threads, double seconds);
+
+}  // namespace meshmul::cpu

@@ -1,0 +1,318 @@
+#include "backends/cpu/driver.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+#include <optional>
+
+#include "backends/cpu/hardware.hpp"
+#include "backends/cpu/packing.hpp"
+#include "backends/cpu/partition.hpp"
+#include "backends/cpu/pool.hpp"
+#include "backends/cpu/storing.hpp"
+#include "device/host_device.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul::cpu {
+namespace {
+
+/// Everything that is fixed when a product is prepared.
+struct Prepared {
+  Problem problem;
+  Schedule schedule;
+  PackFormat a_format = {}, b_format = {};
+  StoreFormat c_format = {};
+};
+
+struct Operands {
+  const byte* a;
+  const byte* b;
+  byte* c;
+  Scaling scaling;
+  /// With slices of K: dense sums for each slice and product, which the caller then adds up.
+  byte* partial_sums = nullptr;
+};
+
+/// One thread's part in one launch.
+class Worker {
+ public:
+  Worker(const Prepared& prepared, bool staged, Carver& carver)
+      : p_(prepared.problem), s_(prepared.schedule), a_(p_, s_, prepared.a_format, carver),
+        b_(p_, s_, prepared.b_format, carver) {
+    const int size = itemsize(p_.accumulator);
+    if (!staged) {
+      if (!p_.c.rows.is_linear()) c_rows_ = AxisTable(p_.c.rows, size, s_.block_m, carver);
+      if (!p_.c.is_dense(p_.c.columns)) c_columns_ = AxisTable(p_.c.columns, size, s_.block_n, carver);
+      return;
+    }
+    if (s_.slices > 1) {
+      sums_row_ = p_.n * size;
+    } else if (p_.k > s_.block_k) {
+      sums_row_ = round_up(round_up(Partition::max_staged_columns(p_, s_), s_.block_n) * size, 128) + 64;
+      sums_ = carver.take(s_.block_m * sums_row_);
+    } else {
+      sums_row_ = round_up(s_.block_n * size, 128) + 64;
+      sums_ = carver.take(std::min(s_.block_m, Storer::max_rows) * sums_row_);
+    }
+    storer_.emplace(p_, prepared.c_format, s_.block_n, sums_row_, carver);
+  }
+
+  void run(const Operands& operands, const Task& task) {
+    BlockArgs args = {};
+    args.a_next = p_.a.batch.stride();
+    args.b_next = p_.b.batch.stride();
+    args.c_next = p_.c.batch.stride();
+    const int64_t l2 = hardware().l2;
+    args.fetch_a = (s_.pack_a || p_.a.is_dense(p_.a.columns)) && p_.m * p_.k * p_.a.size() > l2 / 2;
+    args.fetch_c = p_.m * p_.n * p_.c.size() > l2 / 2 && (!storer_ || p_.k > s_.block_k);
+    for (int64_t batch = task.batch.begin; batch < task.batch.end; batch += args.count) {
+      // Products that need no copy go to the kernel together.
+      args.count = s_.pack_a || s_.pack_b || storer_ || p_.k > s_.block_k ? 1 : task.batch.end - batch;
+      for (const Matrices* array : {&p_.a, &p_.b, &p_.c}) args.count = array->batch.locate(batch, args.count).length;
+      multiply(args, operands, task, batch);
+    }
+  }
+
+  /// Stores dense sums of one whole product.
+  void store_all(byte* c, byte* sums, const Scaling& scaling) {
+    const Range columns = {0, p_.n};
+    for (int64_t first = 0; first < p_.n; first += s_.block_n) {
+      store(c, {0, p_.m}, columns.piece(first, s_.block_n), sums + first * itemsize(p_.accumulator), scaling);
+    }
+  }
+
+ private:
+  void multiply(BlockArgs& args, const Operands& operands, const Task& task, int64_t batch) {
+    const byte* a = operands.a + p_.a.batch(batch);
+    const byte* b = operands.b + p_.b.batch(batch);
+    byte* c = operands.c + p_.c.batch(batch);
+    byte* sums = s_.slices == 1 ? sums_ : operands.partial_sums + (task.slice * p_.batch + batch) * p_.m * sums_row_ +
+                                              task.m.begin * sums_row_ + task.n.begin * itemsize(p_.accumulator);
+    for (int64_t k0 = task.k.begin; k0 < task.k.end; k0 += s_.block_k) {
+      const Range k = task.k.piece(k0, s_.block_k);
+      a_.load(args, a, task.m, k);
+      for (int64_t n0 = task.n.begin; n0 < task.n.end; n0 += s_.block_n) {
+        const Range n = task.n.piece(n0, s_.block_n);
+        b_.load(args, b, k, n);
+        if (b_.fetches_ahead()) list_next_block(args, operands, task, batch, k, n);
+        if (!storer_) {
+          args.alpha = operands.scaling.alpha.real();
+          args.beta = k0 == task.k.begin ? operands.scaling.beta.real() : 1;
+          multiply_into_c(args, c, task.m, n);
+        } else if (s_.slices == 1 && p_.k <= s_.block_k) {
+          multiply_and_store_strips(args, c, task.m, n, operands.scaling);
+        } else {
+          byte* block = sums + (n0 - task.n.begin) * itemsize(p_.accumulator);
+          multiply_into_sums(args, block, k0 != task.k.begin);
+          if (s_.slices == 1 && k.end == task.k.end) store(c, task.m, n, block, operands.scaling);
+        }
+      }
+    }
+  }
+
+  void list_next_block(BlockArgs& args, const Operands& operands, const Task& task, int64_t batch, Range k, Range n) {
+    args.line_count = 0;
+    if (n.end < task.n.end) {
+      n = task.n.piece(n.end, s_.block_n);
+    } else {
+      if (k.end == task.k.end && ++batch == task.batch.end) return;
+      k = task.k.piece(k.end < task.k.end ? k.end : task.k.begin, s_.block_k);
+      n = task.n.piece(task.n.begin, s_.block_n);
+    }
+    b_.list_lines(args, operands.b + p_.b.batch(batch), k, n);
+  }
+
+  void multiply_into_c(BlockArgs& args, byte* c, Range m, Range n) {
+    args.c = c;
+    args.c_row = p_.c.rows.stride();
+    if (p_.c.rows.is_linear()) {
+      args.c += p_.c.rows(m.begin);
+    } else {
+      args.c_rows = c_rows_.window(m).axis.offsets;
+    }
+    if (p_.c.is_dense(p_.c.columns)) {
+      args.c += p_.c.columns(n.begin);
+    } else {
+      const Window columns = c_columns_.window(n);
+      args.c += columns.origin;
+      args.c_columns = columns.axis.offsets;
+    }
+    s_.kernel->run(args);
+  }
+
+  void multiply_into_sums(BlockArgs& args, byte* sums, bool add) const {
+    args.c = sums;
+    args.c_row = sums_row_;
+    args.alpha = 1;
+    args.beta = add ? 1 : 0;
+    s_.kernel->run(args);
+  }
+
+  /// With one block of K, a few rows at a time pass through scratch while it is still in cache.
+  void multiply_and_store_strips(const BlockArgs& whole, byte* c, Range m, Range n, const Scaling& scaling) {
+    BlockArgs args = whole;
+    for (int64_t done = 0; done < m.size(); done += Storer::max_rows) {
+      const Range rows = m.piece(m.begin + done, Storer::max_rows);
+      args.rows = rows.size();
+      if (whole.a_rows != nullptr) {
+        args.a_rows = whole.a_rows + done;
+      } else {
+        args.a = whole.a + done * whole.a_row;
+      }
+      const int64_t lines_done = whole.line_count * done / m.size();
+      args.lines = whole.lines + lines_done;
+      args.line_count = whole.line_count * (done + args.rows) / m.size() - lines_done;
+      multiply_into_sums(args, sums_, false);
+      storer_->store(c, rows, n, sums_, scaling);
+    }
+  }
+
+  void store(byte* c, Range m, Range n, byte* sums, const Scaling& scaling) {
+    for (int64_t done = 0; done < m.size(); done += Storer::max_rows) {
+      storer_->store(c, m.piece(m.begin + done, Storer::max_rows), n, sums + done * sums_row_, scaling);
+    }
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  RowSource a_;
+  PanelSource b_;
+  AxisTable c_rows_, c_columns_;
+  std::optional<Storer> storer_;
+  byte* sums_ = nullptr;
+  int64_t sums_row_ = 0;
+};
+
+/// c = beta * c, for a product with no terms.
+void scale_c(const Problem& p, const StoreFormat& format, byte* c, std::complex<double> beta) {
+  if (beta == 1.0) return;
+  constexpr int64_t block_n = 256;
+  const int64_t sums_row = block_n * itemsize(p.accumulator);
+  Carver sizer;
+  sizer.take(Storer::max_rows * sums_row);
+  const Storer sized(p, format, block_n, sums_row, sizer);
+  Carver carver(thread_scratch(sizer.used()));
+  byte* sums = carver.take(Storer::max_rows * sums_row);
+  Storer storer(p, format, block_n, sums_row, carver);
+  for (int64_t batch = 0; batch < p.batch; ++batch) {
+    for (int64_t m0 = 0; m0 < p.m; m0 += Storer::max_rows) {
+      const Range m = Range{0, p.m}.piece(m0, Storer::max_rows);
+      for (int64_t n0 = 0; n0 < p.n; n0 += block_n) {
+        std::memset(sums, 0, m.size() * sums_row);
+        storer.store(c + p.c.batch(batch), m, Range{0, p.n}.piece(n0, block_n), sums, {1, beta});
+      }
+    }
+  }
+}
+
+/// A contraction with no terms, or with no result.
+class EmptyProduct final : public backend::Kernel {
+ public:
+  EmptyProduct(const KernelSets& sets, const Contraction& contraction)
+      : problem_(make_problem(contraction, false)), format_(sets, problem_.accumulator, problem_.c.type) {}
+
+  void launch(const backend::Arguments& arguments) const override {
+    if (problem_.m > 0 && problem_.n > 0) scale_c(problem_, format_, static_cast<byte*>(arguments.c), arguments.scaling.beta);
+  }
+  backend::Config config() const override { return {"empty", {}}; }
+
+ private:
+  Problem problem_;
+  StoreFormat format_;
+};
+
+class Product final : public backend::Kernel {
+ public:
+  Product(const KernelSets& sets, ScheduledProblem scheduled)
+      : prepared_{std::move(scheduled.problem), scheduled.schedule} {
+    const Problem& p = prepared_.problem;
+    const Schedule& s = prepared_.schedule;
+    const auto format = [&](DType from, DType to) {
+      return PackFormat(sets, from, p.parts() == 2 ? p.accumulator : to, s.kernel->interleave);
+    };
+    if (s.pack_a) prepared_.a_format = format(p.a.type, s.kernel->a_type);
+    if (s.pack_b) prepared_.b_format = format(p.b.type, s.kernel->b_type);
+    prepared_.c_format = StoreFormat(sets, p.accumulator, p.c.type);
+    for (const bool staged : {false, true}) {
+      Carver sizer;
+      const Worker sized(prepared_, staged, sizer);
+      scratch_bytes_[staged ? 1 : 0] = sizer.used();
+    }
+  }
+
+  void launch(const backend::Arguments& arguments) const override {
+    const Problem& p = prepared_.problem;
+    const Schedule& s = prepared_.schedule;
+    Operands operands = {static_cast<const byte*>(s.swap ? arguments.b : arguments.a),
+                         static_cast<const byte*>(s.swap ? arguments.a : arguments.b),
+                         static_cast<byte*>(arguments.c), arguments.scaling};
+    const Scaling& scaling = operands.scaling;
+    if (scaling.alpha == 0.0) return scale_c(p, prepared_.c_format, operands.c, scaling.beta);
+
+    // The real kernels cannot apply a complex factor.
+    const bool staged = s.stage_c || s.slices > 1 || scaling.alpha.imag() != 0 || scaling.beta.imag() != 0;
+    const size_t scratch_bytes = scratch_bytes_[staged ? 1 : 0];
+    // All that this thread needs is allocated before anything is written.
+    Carver carver(scratch_bytes > 0 ? thread_scratch(scratch_bytes) : nullptr);
+    std::shared_ptr<backend::Buffer> partial_sums;
+    if (s.slices > 1) {
+      partial_sums = backend::allocate_host(s.slices * p.batch * p.m * p.n * itemsize(p.accumulator));
+      operands.partial_sums = static_cast<byte*>(partial_sums->data());
+    }
+
+    const int threads = threads_for(s.cycles);
+    const Partition tasks(p, s, threads, staged);
+    if (threads == 1 || tasks.count() == 1) {
+      Carver own = carver;
+      Worker worker(prepared_, staged, own);
+      for (int64_t task = 0; task < tasks.count(); ++task) worker.run(operands, tasks[task]);
+    } else {
+      TaskQueue queue(tasks.count());
+      run_together(static_cast<int>(std::min<int64_t>(threads, tasks.count())), s.cycles, [&] {
+        const auto memory = try_thread_scratch(scratch_bytes);
+        if (!memory) return;
+        Carver own(*memory);
+        Worker worker(prepared_, staged, own);
+        while (const auto task = queue.next()) worker.run(operands, tasks[*task]);
+      });
+    }
+    if (s.slices > 1) add_slices(operands, tasks[tasks.count() - 1].slice + 1, carver);
+  }
+
+  backend::Config config() const override { return to_config(prepared_.schedule); }
+
+ private:
+  /// A worker that cannot have its memory leaves the tasks to the others.
+  static std::optional<byte*> try_thread_scratch(size_t bytes) {
+    try {
+      return thread_scratch(bytes);
+    } catch (const std::exception&) {
+      return std::nullopt;
+    }
+  }
+
+  void add_slices(const Operands& operands, int64_t slices, Carver& carver) const {
+    const Problem& p = prepared_.problem;
+    const int64_t product_bytes = p.m * p.n * itemsize(p.accumulator);
+    byte* total = operands.partial_sums;
+    for (int64_t slice = 1; slice < slices; ++slice) {
+      scale_and_add(p.accumulator, total, total + slice * p.batch * product_bytes, p.batch * p.m * p.n, {1, 1});
+    }
+    Worker worker(prepared_, true, carver);
+    for (int64_t batch = 0; batch < p.batch; ++batch) {
+      worker.store_all(operands.c + p.c.batch(batch), total + batch * product_bytes, operands.scaling);
+    }
+  }
+
+  Prepared prepared_;
+  size_t scratch_bytes_[2] = {};  // for each thread: direct, and staged
+};
+
+}  // namespace
+
+std::unique_ptr<backend::Kernel> prepare_product(const KernelSets& sets, const Contraction& contraction, const backend::Config* config) {
+  if (contraction.flops() == 0) return std::make_unique<EmptyProduct>(sets, contraction);
+  return std::make_unique<Product>(sets, config != nullptr ? schedule_for(contraction, sets, *config) : best_schedule(contraction, sets));
+}
+
+}  // namespace meshmul::cpu

@@ -1,0 +1,168 @@
+// Vector traits that every instruction set starts from.
+//
+// Everything in this folder's templates has internal linkage and calls no library template: the
+// linker could otherwise give the whole program a copy compiled for a wider instruction set.
+#pragma once
+
+#include "backends/cpu/kernels/kernel.hpp"
+
+#define MESHMUL_INLINE [[gnu::always_inline]] inline
+// Without it g++ keeps an array of accumulators in memory.
+#define MESHMUL_UNROLL _Pragma("GCC unroll 16")
+
+namespace meshmul::cpu {
+namespace {
+
+MESHMUL_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <class T>
+MESHMUL_INLINE T read(const byte* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+MESHMUL_INLINE void write(byte* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(Bytes)));  // NOLINT(modernize-use-using): g++ needs it
+};
+
+template <class T, int Bytes>
+using Vector = typename VectorOf<T, Bytes>::Type;
+
+/// The first `count` elements at `from`, then zeros.
+template <class T, int Bytes>
+MESHMUL_INLINE Vector<T, Bytes> read_first(const byte* from, int count) {
+  Vector<T, Bytes> vector = {};
+  MESHMUL_UNROLL
+  for (int i = 0; i < Bytes / static_cast<int>(sizeof(T)); ++i) {
+    if (i < count) vector[i] = read<T>(from + i * sizeof(T));
+  }
+  return vector;
+}
+
+/// A vector of accumulators. An instruction set derives from this and hides what it does better.
+/// Integers are unsigned, so that they wrap.
+template <class T, int Bytes>
+struct Simd {
+  using Scalar = T;
+  using Vec = Vector<T, Bytes>;
+  using Mask = int;
+  static constexpr int bytes = Bytes;
+  static constexpr int lanes = Bytes / sizeof(T);
+
+  /// Selects the first `count` lanes, from 1 to all.
+  MESHMUL_INLINE static Mask first(int count) { return count; }
+  MESHMUL_INLINE static Vec load_masked(const byte* from, Mask mask) {
+    return read_first<T, Bytes>(from, mask);
+  }
+  MESHMUL_INLINE static void store_first(byte* to, Vec value, int count) {
+    MESHMUL_UNROLL
+    for (int i = 0; i < lanes; ++i) {
+      if (i < count) write<T>(to + i * sizeof(T), value[i]);
+    }
+  }
+  MESHMUL_INLINE static Vec splat(T value) { return value - Vec{}; }
+  MESHMUL_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
+
+  MESHMUL_INLINE static T scalar(double value) {
+    if constexpr (std::is_integral_v<T>) {
+      return static_cast<T>(static_cast<int64_t>(value));
+    } else {
+      return static_cast<T>(value);
+    }
+  }
+
+  /// The sum of the lanes, in a fixed order.
+  MESHMUL_INLINE static T sum(Vec value) {
+    if constexpr (lanes == 2) {
+      return value[0] + value[1];
+    } else {
+      using Half = Simd<T, Bytes / 2>;
+      const auto* halves = reinterpret_cast<const byte*>(&value);
+      return Half::sum(read<typename Half::Vec>(halves) + read<typename Half::Vec>(halves + Bytes / 2));
+    }
+  }
+};
+
+/// How a kernel reads and multiplies words: here, as elements of the accumulator's own type.
+template <class S, DType Type>
+struct PlainOp {
+  using Sums = S;
+  using Vec = typename S::Vec;
+  static constexpr DType a_type = Type, b_type = Type, c_type = Type;
+  static constexpr int interleave = 1;
+  static constexpr int instructions = 1;
+  static constexpr int word = sizeof(typename S::Scalar);
+  static constexpr int b_word = word;
+
+  MESHMUL_INLINE static Vec load_b(const byte* from) { return read<Vec>(from); }
+  MESHMUL_INLINE static Vec load_b(const byte* from, typename S::Mask mask, int /*count*/) {
+    return S::load_masked(from, mask);
+  }
+  MESHMUL_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) { return S::multiply_add(a, b, sum); }
+};
+
+/// f32 times a 16-bit B that is widened as it is loaded, by `S::widen<BType>`.
+template <class S, DType BType>
+struct WideningOp : PlainOp<S, DType::f32> {
+  using Vec = typename S::Vec;
+  using Halves = Vector<std::uint16_t, S::bytes / 2>;
+  static constexpr DType b_type = BType;
+  static constexpr int b_word = 2;
+
+  MESHMUL_INLINE static Vec load_b(const byte* from) {
+    return S::template widen<BType>(read<Halves>(from));
+  }
+  MESHMUL_INLINE static Vec load_b(const byte* from, typename S::Mask /*mask*/, int count) {
+    return S::template widen<BType>(read_first<std::uint16_t, S::bytes / 2>(from, count));
+  }
+};
+
+/// Words of several narrow elements. The deriving type supplies `multiply_add`.
+template <class S, DType AType, DType BType, DType CType>
+struct InterleavedOp : PlainOp<S, CType> {
+  static constexpr DType a_type = AType, b_type = BType;
+  static constexpr int interleave = itemsize(CType) / itemsize(AType);
+};
+
+/// Keeps the compiler from seeing through a value, and so from rewriting the loop around it.
+template <class T>
+MESHMUL_INLINE void conceal(T& value) {
+  asm("" : "+r"(value));
+}
+
+/// Holds a running sum in its register. Otherwise g++ copies sums about, and regroups integer ones
+/// until they spill.
+template <class Vec>
+MESHMUL_INLINE void pin([[maybe_unused]] Vec& sum) {
+#if defined(__AVX2__)
+  asm("" : "+v"(sum));
+#elif defined(__aarch64__)
+  asm("" : "+w"(sum));
+#endif
+}
+
+template <class Op, int Chains>
+double spin(int64_t steps) {
+  using S = typename Op::Sums;
+  // Values that change every step and stay finite, since a core's clock depends on its data.
+  typename S::Vec sums[Chains];
+  for (int i = 0; i < Chains; ++i) sums[i] = S::splat(S::scalar(static_cast<double>(steps % 7 + i)));
+  const auto a = S::splat(S::scalar(-0.999999));
+  const auto b = S::splat(S::scalar(static_cast<double>(steps % 5) + 1.2345));
+  for (int64_t step = 0; step < steps; ++step) {
+    MESHMUL_UNROLL
+    for (int i = 0; i < Chains; ++i) sums[i] = S::multiply_add(a, sums[i], b);
+  }
+  for (int i = 1; i < Chains; ++i) sums[0] += sums[i];
+  return static_cast<double>(S::sum(sums[0]));
+}
+
+}  // namespace
+}  // namespace meshmul::cpu

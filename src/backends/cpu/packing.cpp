@@ -1,0 +1,218 @@
+#include "backends/cpu/packing.hpp"
+
+#include <algorithm>
+
+#include "backends/cpu/hardware.hpp"
+
+namespace meshmul::cpu {
+namespace {
+
+constexpr int64_t line_bytes = 64;
+constexpr int64_t converted_depth = 32;  // whole squares in every format
+
+/// An odd number of cache lines, so that rows spread over all the sets.
+int64_t padded_row(int64_t bytes) { return (ceil_div(bytes, line_bytes) | 1) * line_bytes; }
+
+int64_t depth_in_words(int64_t k, const Problem& p, const KernelInfo& kernel) {
+  return kernel.interleave == 1 ? k * p.parts() : ceil_div(k, kernel.interleave);
+}
+
+int64_t word_size(const Schedule& s) { return itemsize(s.kernel->c_type); }
+
+/// A complex row (re, im, ...) of B becomes two real rows: itself, for the real parts of A, and
+/// (-im, re, ...) for the imaginary parts. Conjugates only change signs.
+template <class T>
+void expand_complex(byte* packed, int64_t row_pairs, int64_t width, const Problem& p) {
+  const T b_sign = p.b.conjugate ? -1 : 1;
+  const T a_sign = p.a.conjugate ? -1 : 1;
+  for (T* row = reinterpret_cast<T*>(packed); row_pairs-- > 0; row += 2 * width) {
+    T* __restrict first = row;
+    T* __restrict second = row + width;
+    for (int64_t j = 0; j < width; j += 2) {
+      const T re = first[j];
+      const T im = first[j + 1] * b_sign;
+      first[j] = re;
+      first[j + 1] = im;
+      second[j] = im * -a_sign;
+      second[j + 1] = re * a_sign;
+    }
+  }
+}
+
+bool worth_fetching_ahead(const Problem& p, const Schedule& s) {
+  const bool has_lines = p.b.columns.stride() == p.b.size() || p.b.rows.stride() == p.b.size();
+  return s.pack_b && has_lines && p.batch * p.k * p.n * p.b.size() > hardware().l2 && p.m <= 256;
+}
+
+}  // namespace
+
+PackFormat::PackFormat(const KernelSets& sets, DType from, DType to, int interleave)
+    : element_size(itemsize(to)), interleave(interleave), packer(&find_packer(sets, element_size, interleave)), mover(sets, from, to) {}
+
+BlockPacker::BlockPacker(const PackFormat& format, int64_t max_lanes, int64_t max_depth, int64_t width, Carver& carver)
+    : format_(&format) {
+  if (!format.mover.converts()) return;
+  const int64_t longest = std::max(max_lanes, max_depth);
+  const int64_t most_lines = std::max(width, converted_depth);
+  along_ = format.element_size;
+  across_ = padded_row(longest * format.element_size);
+  lines_ = carver.take(most_lines * across_.stride());
+  along_table_ = AxisTable(along_, format.element_size, longest, carver);
+  across_table_ = AxisTable(across_, format.element_size, most_lines, carver);
+}
+
+void BlockPacker::as_rows(const PackArgs& args) {
+  if (!format_->mover.converts()) return format_->packer->as_rows(args);
+  if (args.lanes.runs[0] > args.depth.runs[0]) return convert_and_pack(args, true);
+  const int64_t bytes = args.depth.count * format_->element_size;
+  const int64_t padding = (round_up(args.depth.count, format_->interleave) - args.depth.count) * format_->element_size;
+  for (int64_t lane = 0; lane < args.lanes.count; ++lane) {
+    byte* row = args.packed + lane * args.major;
+    format_->mover.gather(row, args.source + args.lanes.offsets[lane], args.depth);
+    std::fill_n(row + bytes, padding, byte{});
+  }
+}
+
+void BlockPacker::as_panels(const PackArgs& args) {
+  format_->mover.converts() ? convert_and_pack(args, false) : format_->packer->as_panels(args);
+}
+
+void BlockPacker::convert_and_pack(const PackArgs& args, bool as_rows) {
+  const bool lines_run_along_depth = args.depth.runs[0] > args.lanes.runs[0];
+  const Axis& along = lines_run_along_depth ? args.depth : args.lanes;
+  const Axis& across = lines_run_along_depth ? args.lanes : args.depth;
+  const int64_t group = lines_run_along_depth ? args.width : converted_depth;
+  for (int64_t first = 0; first < across.count; first += group) {
+    const Axis lines = slice(across, first, group);
+    for (int64_t i = 0; i < lines.count; ++i) {
+      format_->mover.gather(lines_ + i * across_.stride(), args.source + lines.offsets[i], along);
+    }
+    PackArgs converted = args;
+    converted.source = lines_;
+    (lines_run_along_depth ? converted.depth : converted.lanes) = along_table_.window({0, along.count}).axis;
+    (lines_run_along_depth ? converted.lanes : converted.depth) = across_table_.window({0, lines.count}).axis;
+    if (lines_run_along_depth) {
+      converted.packed += first / args.width * args.major;
+    } else {
+      converted.packed += as_rows ? first * format_->element_size : first / format_->interleave * args.step;
+    }
+    (as_rows ? format_->packer->as_rows : format_->packer->as_panels)(converted);
+  }
+}
+
+RowSource::RowSource(const Problem& p, const Schedule& s, const PackFormat& format, Carver& carver)
+    : problem_(p), schedule_(s),
+      rows_(p.a.rows, p.a.size(), s.pack_a || !p.a.rows.is_linear() ? s.block_m : 0, carver),
+      depth_(p.a.columns, p.a.size(), s.pack_a ? s.block_k : 0, carver),
+      packer_(format, s.block_m, s.block_k, 0, carver),
+      packed_(s.pack_a ? carver.take(round_up(s.block_m, max_pack_lanes) * padded_row(depth_in_words(s.block_k, p, *s.kernel) * word_size(s))) : nullptr) {}
+
+void RowSource::load(BlockArgs& args, const byte* a, Range m, Range k) {
+  const Problem& p = problem_;
+  const KernelInfo& kernel = *schedule_.kernel;
+  args.rows = m.size();
+  args.depth = depth_in_words(k.size(), p, kernel);
+  args.a_rows = nullptr;
+  args.a_step = word_size(schedule_);
+  if (!schedule_.pack_a) {
+    args.a = a + p.a.columns(k.begin);
+    args.a_row = p.a.rows.stride();
+    if (!p.a.is_dense(p.a.columns)) args.a_step = p.a.columns.stride();
+    if (p.a.rows.is_linear()) {
+      args.a += p.a.rows(m.begin);
+    } else {
+      args.a_rows = rows_.window(m).axis.offsets;
+    }
+    return;
+  }
+  const Window rows = rows_.window(m);
+  const Window depth = depth_.window(k);
+  args.a = packed_;
+  args.a_row = padded_row(args.depth * args.a_step);
+  packer_.as_rows({.source = a + rows.origin + depth.origin, .lanes = rows.axis, .depth = depth.axis,
+                   .packed = packed_, .major = args.a_row, .step = 0, .width = 0});
+  if (flips_a(p, kernel)) {
+    std::for_each(packed_, packed_ + args.rows * args.a_row, [](byte& value) { value ^= byte{0x80}; });
+  }
+}
+
+PanelSource::PanelSource(const Problem& p, const Schedule& s, const PackFormat& format, Carver& carver)
+    : problem_(p), schedule_(s),
+      depth_(p.b.rows, p.b.size(), s.pack_b ? s.block_k : 0, carver),
+      columns_(p.b.columns, p.b.size(), s.pack_b ? s.block_n : 0, carver),
+      packer_(format, s.block_n, s.block_k, s.kernel->panel / p.parts(), carver),
+      packed_(s.pack_b ? carver.take(s.block_n * p.parts() * (depth_in_words(s.block_k, p, *s.kernel) + 1) * word_size(s)) : nullptr),
+      start_(flips_a(p, *s.kernel) ? carver.take(s.block_n * word_size(s)) : nullptr),
+      max_lines_(worth_fetching_ahead(p, s) ? s.block_k * s.block_n * p.b.size() / line_bytes * 2 : 0),
+      lines_(max_lines_ > 0 ? carver.take<const byte*>(max_lines_ + max_prefetch_burst) : nullptr) {}
+
+void PanelSource::load(BlockArgs& args, const byte* b, Range k, Range n) {
+  const Problem& p = problem_;
+  const KernelInfo& kernel = *schedule_.kernel;
+  args.columns = n.size() * p.parts();
+  if (!schedule_.pack_b) {
+    args.b = b + p.b.rows(k.begin) + p.b.columns(n.begin);
+    args.b_step = p.b.rows.stride();
+    args.b_panel = p.b.columns(kernel.panel);
+    return;
+  }
+  const Window depth = depth_.window(k);
+  const Window columns = columns_.window(n);
+  args.b = packed_;
+  args.b_step = kernel.panel * word_size(schedule_);
+  // One spare step keeps the panels from starting in the same cache set.
+  args.b_panel = (args.depth + 1) * args.b_step;
+  packer_.as_panels({.source = b + depth.origin + columns.origin, .lanes = columns.axis, .depth = depth.axis,
+                     .packed = packed_, .major = args.b_panel, .step = args.b_step * p.parts(), .width = kernel.panel / p.parts()});
+  if (p.parts() == 2) {
+    const auto expand = p.accumulator == DType::c64 ? expand_complex<float> : expand_complex<double>;
+    for (int64_t panel = 0; panel * kernel.panel < args.columns; ++panel) {
+      expand(packed_ + panel * args.b_panel, k.size(), kernel.panel, p);
+    }
+  }
+  if (start_ != nullptr) {
+    // Flipping added 128 to every element of A, or took it away: start from minus that product.
+    static constexpr std::uint32_t flipped_zeros = 0x80808080;
+    BlockArgs offset = {};
+    offset.count = offset.rows = 1;
+    offset.columns = args.columns;
+    offset.depth = args.depth;
+    offset.a = reinterpret_cast<const byte*>(&flipped_zeros);
+    offset.b = args.b;
+    offset.b_panel = args.b_panel;
+    offset.b_step = args.b_step;
+    offset.c = start_;
+    offset.alpha = -1;
+    kernel.run(offset);
+    args.start = start_;
+  }
+}
+
+void PanelSource::list_lines(BlockArgs& args, const byte* b, Range k, Range n) {
+  const Matrices& array = problem_.b;
+  const Window depth = depth_.window(k);
+  const Window columns = columns_.window(n);
+  const bool along_columns = columns.axis.runs[0] >= depth.axis.runs[0];
+  const Axis& along = along_columns ? columns.axis : depth.axis;
+  const Axis& across = along_columns ? depth.axis : columns.axis;
+  const byte* first = b + depth.origin + columns.origin + across.offsets[0];
+
+  // The lines under the first row or column; the others lie at fixed distances from them.
+  int64_t count = 0;
+  for (int64_t i = 0; i < along.count; i += along.runs[i]) {
+    const byte* run = first + along.offsets[i];
+    const auto misalignment = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(run) % line_bytes);
+    const int64_t bytes = int64_t{along.runs[i]} * array.size();
+    for (int64_t at = 0; at < bytes + misalignment && count < max_lines_; at += line_bytes) lines_[count++] = run + at;
+  }
+  const int64_t per_line = count;
+  for (int64_t i = 1; i < across.count && count + per_line <= max_lines_; ++i, count += per_line) {
+    const int64_t distance = across.offsets[i] - across.offsets[0];
+    for (int64_t j = 0; j < per_line; ++j) lines_[count + j] = lines_[j] + distance;
+  }
+  std::fill_n(lines_ + count, max_prefetch_burst, first);
+  args.lines = lines_;
+  args.line_count = count;
+}
+
+}  // namespace meshmul::cpu

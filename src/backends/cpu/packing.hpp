@@ -1,0 +1,81 @@
+// Brings blocks of the operands to a kernel: where they lie if it can read them, else packed.
+#pragma once
+
+#include "backends/cpu/lines.hpp"
+#include "backends/cpu/schedule.hpp"
+#include "backends/cpu/scratch.hpp"
+
+namespace meshmul::cpu {
+
+/// How one operand becomes the kernel's words. Fixed when the kernel is prepared.
+struct PackFormat {
+  int element_size = 0;  ///< after conversion
+  int interleave = 1;
+  const Packer* packer = nullptr;
+  LineMover mover;
+
+  PackFormat() = default;
+  PackFormat(const KernelSets& sets, DType from, DType to, int interleave);
+};
+
+/// Runs a packer, converting a few lines at a time on the way if the types differ.
+class BlockPacker {
+ public:
+  BlockPacker() = default;
+  BlockPacker(const PackFormat& format, int64_t max_lanes, int64_t max_depth, int64_t width, Carver& carver);
+  BlockPacker(const BlockPacker&) = delete;
+  BlockPacker& operator=(const BlockPacker&) = delete;
+
+  void as_rows(const PackArgs& args);
+  void as_panels(const PackArgs& args);
+
+ private:
+  void convert_and_pack(const PackArgs& args, bool as_rows);
+
+  const PackFormat* format_ = nullptr;
+  byte* lines_ = nullptr;
+  IndexMap along_, across_;
+  AxisTable along_table_, across_table_;
+};
+
+/// One thread's supply of A.
+class RowSource {
+ public:
+  RowSource(const Problem& problem, const Schedule& schedule, const PackFormat& format, Carver& carver);
+
+  /// Sets the fields of `args` that describe A.
+  void load(BlockArgs& args, const byte* a, Range m, Range k);
+
+ private:
+  const Problem& problem_;
+  const Schedule& schedule_;
+  AxisTable rows_, depth_;
+  BlockPacker packer_;
+  byte* packed_;
+};
+
+/// One thread's supply of B.
+class PanelSource {
+ public:
+  PanelSource(const Problem& problem, const Schedule& schedule, const PackFormat& format, Carver& carver);
+
+  /// Sets the fields of `args` that describe B.
+  void load(BlockArgs& args, const byte* b, Range k, Range n);
+
+  /// Whether the kernel should fetch each next block while it works on the one before.
+  bool fetches_ahead() const { return lines_ != nullptr; }
+  /// Lists the cache lines of a block in `args`.
+  void list_lines(BlockArgs& args, const byte* b, Range k, Range n);
+
+ private:
+  const Problem& problem_;
+  const Schedule& schedule_;
+  AxisTable depth_, columns_;
+  BlockPacker packer_;
+  byte* packed_;
+  byte* start_;
+  int64_t max_lines_;
+  const byte** lines_;
+};
+
+}  // namespace meshmul::cpu

@@ -1,0 +1,189 @@
+#include "backends/cpu/pool.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <csignal>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "backends/cpu/thread_count.hpp"
+
+namespace meshmul::cpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Handing work to a spinning worker costs about a third of this.
+constexpr double min_cycles_per_thread = 5e3;
+// Waking a sleeping one costs the caller about a tenth of this.
+constexpr double min_cycles_to_wake = 2e5;
+// Long enough to bridge the gaps between a program's products, short enough to give the core back.
+constexpr auto spin_time = std::chrono::microseconds(500);
+
+#if defined(__x86_64__)
+void relax() { __builtin_ia32_pause(); }
+std::uint64_t float_mode() { return __builtin_ia32_stmxcsr() & ~0x3fU; }  // without the flags
+void set_float_mode(std::uint64_t mode) { __builtin_ia32_ldmxcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+void relax() { asm volatile("isb"); }
+std::uint64_t float_mode() {
+  std::uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void set_float_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+void relax() {}
+std::uint64_t float_mode() { return 0; }
+void set_float_mode(std::uint64_t /*mode*/) {}
+#endif
+
+/// Polls for a few microseconds, then offers the core to whatever else wants it.
+template <class Condition>
+bool poll(const Condition& holds) {
+  for (int i = 0; i < 256; ++i) {
+    if (holds()) return true;
+    relax();
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+class Pool {
+ public:
+  /// Runs the body with help. False if it has not been run, because no help is to be had.
+  bool try_run(int helpers, double cycles, void (*body)(const void*), const void* context) {
+    if (in_use_.exchange(true, std::memory_order_acquire)) return false;
+    const bool helped = workers_ - sleepers_ >= helpers || worth_waking(cycles);
+    if (helped) {
+      while (workers_ < helpers && start_worker()) ++workers_;
+      job_ = {body, context, float_mode()};
+      state_ = (++jobs_ << job_shift) | static_cast<std::uint64_t>(helpers) << wanted_shift;
+      if (sleepers_ > std::max(workers_ - helpers, 0)) wake_all();
+      body(context);
+      // Latecomers are shut out, so that the caller never waits for a thread that has no core.
+      state_.fetch_and(~wanted_mask);
+      while (!poll([&] { return (state_.load(std::memory_order_acquire) & inside_mask) == 0; })) {
+      }
+    }
+    in_use_.store(false, std::memory_order_release);
+    return helped;
+  }
+
+ private:
+  // The state holds a job's number, how many workers it wants, and how many are inside it.
+  static constexpr int job_shift = 32;
+  static constexpr int wanted_shift = 16;
+  static constexpr std::uint64_t inside_mask = 0xffff;
+  static constexpr std::uint64_t wanted_mask = inside_mask << wanted_shift;
+
+  struct Job {
+    void (*body)(const void*);
+    const void* context;
+    std::uint64_t float_mode;
+  };
+
+  /// Brief work wakes the workers only when it comes in a burst.
+  bool worth_waking(double cycles) {
+    const Clock::time_point previous = std::exchange(last_unhelped_, Clock::now());
+    return cycles >= min_cycles_to_wake || last_unhelped_ - previous < spin_time;
+  }
+
+  bool start_worker() {
+    // Workers inherit a mask that leaves the program's signals to its own threads.
+    sigset_t blocked;
+    sigset_t saved;
+    sigfillset(&blocked);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGPROF}) sigdelset(&blocked, fault);
+    pthread_sigmask(SIG_SETMASK, &blocked, &saved);
+    bool started = true;
+    try {
+      std::thread([this, rank = workers_] { serve(rank); }).detach();
+    } catch (const std::exception&) {
+      started = false;
+    }
+    pthread_sigmask(SIG_SETMASK, &saved, nullptr);
+    return started;
+  }
+
+  void wake_all() {
+    { const std::scoped_lock lock(mutex_); }
+    wake_.notify_all();
+  }
+
+  [[noreturn]] void serve(int rank) {
+    pthread_setname_np(pthread_self(), "meshmul");
+    std::uint64_t last_job = 0;
+    std::uint64_t state = 0;
+    const auto invited = [&] {
+      state = state_;
+      return state >> job_shift != last_job && rank < static_cast<int>((state & wanted_mask) >> wanted_shift);
+    };
+    for (;;) {
+      if (!invited()) wait_until(invited, rank);
+      if (!state_.compare_exchange_strong(state, state + 1)) continue;
+      last_job = state >> job_shift;
+      if (float_mode() != job_.float_mode) set_float_mode(job_.float_mode);
+      job_.body(job_.context);
+      state_.fetch_sub(1, std::memory_order_release);
+    }
+  }
+
+  template <class Condition>
+  void wait_until(const Condition& invited, int rank) {
+    for (;;) {
+      // A worker beyond the thread limit must not take a core.
+      const auto deadline = Clock::now() + (rank + 1 < thread_count() ? spin_time : spin_time.zero());
+      do {
+        if (poll(invited)) return;
+      } while (Clock::now() < deadline);
+      // After waking, spin again even if the job is already over: more are likely to follow.
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      if (!invited()) wake_.wait(lock);
+      --sleepers_;
+    }
+  }
+
+  alignas(64) std::atomic<std::uint64_t> state_ = 0;
+  Job job_ = {};
+
+  alignas(64) std::atomic<bool> in_use_ = false;  // its holder owns the next three
+  int workers_ = 0;
+  std::uint64_t jobs_ = 0;
+  Clock::time_point last_unhelped_;
+
+  std::atomic<int> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+// Never destroyed, since workers outlive main. A forked child has none of them, and starts afresh.
+std::atomic<Pool*> shared_pool = nullptr;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { shared_pool = nullptr; });
+
+Pool* pool() {
+  Pool* existing = shared_pool.load(std::memory_order_acquire);
+  if (existing != nullptr) return existing;
+  auto* created = new (std::nothrow) Pool;
+  if (shared_pool.compare_exchange_strong(existing, created)) return created;
+  delete created;
+  return existing;
+}
+
+}  // namespace
+
+int threads_for(double cycles) {
+  return static_cast<int>(std::clamp<double>(cycles / min_cycles_per_thread, 1, thread_count()));
+}
+
+void run_together(int threads, double cycles, void (*body)(const void*), const void* context) {
+  Pool* shared = threads > 1 ? pool() : nullptr;
+  if (shared == nullptr || !shared->try_run(threads - 1, cycles, body, context)) body(context);
+}
+
+}  // namespace meshmul::cpu

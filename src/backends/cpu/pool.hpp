@@ -1,0 +1,44 @@
+// The thread pool that every CPU product shares.
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "base/integers.hpp"
+
+namespace meshmul::cpu {
+
+/// Hands out the numbers from 0 to count - 1, each once.
+class TaskQueue {
+ public:
+  explicit TaskQueue(int64_t count) : count_(count) {}
+
+  std::optional<int64_t> next() {
+    const int64_t task = next_.fetch_add(1, std::memory_order_relaxed);
+    return task < count_ ? std::optional(task) : std::nullopt;
+  }
+
+ private:
+  alignas(64) std::atomic<int64_t> next_ = 0;
+  int64_t count_;
+};
+
+/// How many threads should share work of about this many cycles.
+int threads_for(double cycles);
+
+/// Calls `body(context)` on this thread and on up to `threads - 1` workers, and returns once every
+/// call has. See `run_together`.
+void run_together(int threads, double cycles, void (*body)(const void*), const void* context);
+
+/// Calls `body()` on this thread and on up to `threads - 1` workers at once.
+///
+/// Any number of the workers may stay away: they are asleep and the work (`cycles`) is brief, or
+/// they are serving another caller, or this call is nested in one. So `body` takes its work from a
+/// TaskQueue, never waits for another thread, and does not throw. Workers take on the caller's
+/// rounding mode. A forked child starts a pool of its own.
+template <class Body>
+void run_together(int threads, double cycles, const Body& body) {
+  run_together(threads, cycles, [](const void* context) { (*static_cast<const Body*>(context))(); }, &body);
+}
+
+}  // namespace meshmul::cpu

@@ -1,0 +1,78 @@
+// Each thread's working memory, and the offset tables that live in it.
+#pragma once
+
+#include "backends/cpu/kernels/kernel.hpp"
+#include "layout/index_map.hpp"
+
+namespace meshmul::cpu {
+
+/// At least `bytes` of this thread's own memory, valid until its next call. Throws MemoryError.
+byte* thread_scratch(size_t bytes);
+
+/// Cuts scratch memory into pieces aligned to cache lines. Without memory, it only adds up sizes.
+class Carver {
+ public:
+  explicit Carver(byte* memory = nullptr) : memory_(memory) {}
+
+  template <class T = byte>
+  T* take(int64_t count) {
+    T* piece = memory_ != nullptr ? reinterpret_cast<T*>(memory_ + used_) : nullptr;
+    used_ += round_up(count * static_cast<int64_t>(sizeof(T)), 64);
+    return piece;
+  }
+
+  size_t used() const { return used_; }
+
+ private:
+  byte* memory_;
+  size_t used_ = 0;
+};
+
+/// Half-open.
+struct Range {
+  int64_t begin = 0, end = 0;
+
+  int64_t size() const { return end - begin; }
+  /// At most `length` indices from `first` on.
+  Range piece(int64_t first, int64_t length) const { return {first, length < end - first ? first + length : end}; }
+  friend bool operator==(const Range&, const Range&) = default;
+};
+
+/// The offsets of one block's indices, each relative to `origin`.
+struct Window {
+  int64_t origin;
+  Axis axis;
+};
+
+/// Tabulates an index map block by block, and reuses the table where it can.
+class AxisTable {
+ public:
+  AxisTable() = default;
+  /// `map` counts bytes, and outlives the table.
+  AxisTable(const IndexMap& map, int element_size, int64_t capacity, Carver& carver)
+      : map_(&map), element_size_(element_size), offsets_(carver.take<int64_t>(capacity)),
+        runs_(carver.take<std::int32_t>(capacity)) {}
+
+  /// Valid until the next call.
+  Window window(Range range) {
+    const int64_t origin = map_->is_linear() ? range.begin * map_->stride() : 0;
+    if (map_->is_linear()) range = {0, range.size()};
+    if (range != filled_) fill(range);
+    return {origin, {offsets_, runs_, range.size()}};
+  }
+
+ private:
+  void fill(Range range);
+
+  const IndexMap* map_ = nullptr;
+  int element_size_ = 0;
+  int64_t* offsets_ = nullptr;
+  std::int32_t* runs_ = nullptr;
+  Range filled_;
+};
+
+inline Axis slice(const Axis& axis, int64_t first, int64_t length) {
+  return {axis.offsets + first, axis.runs + first, length < axis.count - first ? length : axis.count - first};
+}
+
+}  // namespace meshmul::cpu

@@ -1,0 +1,46 @@
+// Writes finished sums to a C that the kernel cannot write: of another type, or scattered.
+#pragma once
+
+#include "backends/cpu/lines.hpp"
+#include "backends/cpu/problem.hpp"
+#include "backends/cpu/scratch.hpp"
+
+namespace meshmul::cpu {
+
+/// How sums become elements of C. Fixed when the kernel is prepared.
+struct StoreFormat {
+  LineMover to_c, from_c;
+  const Packer* transposer = nullptr;
+
+  StoreFormat() = default;
+  StoreFormat(const KernelSets& sets, DType accumulator, DType result);
+};
+
+/// One thread's way to C.
+class Storer {
+ public:
+  /// The most rows in one call of `store`. A whole number of every kernel's strips.
+  static constexpr int64_t max_rows = 60;
+
+  /// Sums come in rows that are `sums_row` bytes apart, of at most `max_columns`.
+  Storer(const Problem& problem, const StoreFormat& format, int64_t max_columns, int64_t sums_row, Carver& carver);
+  Storer(const Storer&) = delete;
+  Storer& operator=(const Storer&) = delete;
+
+  /// c[m, n] = alpha * sums + beta * c[m, n]. Spoils the sums.
+  void store(byte* c, Range m, Range n, byte* sums, const Scaling& scaling);
+
+ private:
+  void store_line(byte* c, const Axis& axis, byte* sums, const Scaling& scaling);
+
+  const Problem& problem_;
+  const StoreFormat& format_;
+  int size_;
+  bool transposes_;
+  IndexMap sums_rows_, sums_columns_;
+  AxisTable c_rows_, c_columns_, sums_rows_table_, sums_columns_table_;
+  byte* old_;
+  byte* transposed_;
+};
+
+}  // namespace meshmul::cpu

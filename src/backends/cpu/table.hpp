@@ -1,0 +1,35 @@
+// The kernel table, which dispatch, the tests and `meshmul kernels` all read.
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "backends/cpu/kernels/kernel.hpp"
+
+namespace meshmul::cpu {
+
+template <class T>
+std::span<const T> items(const List<T>& list) {
+  return {list.items, static_cast<std::size_t>(list.count)};
+}
+
+/// Kernel sets, the widest instructions first.
+using KernelSets = std::vector<const KernelSet*>;
+
+/// Every set in this build.
+const KernelSets& built_sets();
+
+/// The sets that a CPU with these features can run, none wider than `isa` if that is given.
+/// Throws ValueError for a name that no build knows.
+KernelSets usable_sets(Features features, std::string_view isa = {});
+
+/// The sets for this CPU and MESHMUL_ISA. Warns once if the CPU lacks what that names.
+const KernelSets& active_sets();
+
+/// The widest set's first kernel for f32 or f64, whose instructions define the peak.
+const KernelInfo& main_kernel(const KernelSets& sets, DType type);
+
+const Packer& find_packer(const KernelSets& sets, int element_size, int interleave);
+
+}  // namespace meshmul::cpu

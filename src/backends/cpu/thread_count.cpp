@@ -1,0 +1,103 @@
+#include "backends/cpu/thread_count.hpp"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+
+#include "base/text.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul::cpu {
+namespace {
+
+std::atomic<int> chosen_count = 0;
+
+std::string_view environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
+}
+
+std::optional<int> parse_count(std::string_view text) {
+  while (text.starts_with(' ')) text.remove_prefix(1);
+  while (text.ends_with(' ')) text.remove_suffix(1);
+  int count = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, count).ptr != end || count < 1 || count > max_threads) {
+    return std::nullopt;
+  }
+  return count;
+}
+
+int default_count() {
+  if (const std::string_view ours = environment("MESHMUL_NUM_THREADS"); !ours.empty()) {
+    if (const auto count = parse_count(ours)) return *count;
+    throw ValueError(concat("MESHMUL_NUM_THREADS is '", ours, "', not a number from 1 to ", max_threads));
+  }
+  // OpenMP's variable lists a count for each level of nesting, and is not ours to reject.
+  const std::string_view openmp = environment("OMP_NUM_THREADS");
+  if (const auto count = parse_count(openmp.substr(0, openmp.find(',')))) return *count;
+  return available_cpus();
+}
+
+std::optional<double> quota_in(const std::filesystem::path& folder) {
+  double quota = 0;
+  double period = 0;
+  if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {
+    std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(folder / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? std::optional(quota / period) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<double> cgroup_quota(const std::filesystem::path& root) {
+  std::optional<double> tightest;
+  std::ifstream groups(root / "proc/self/cgroup");
+  std::string id;
+  std::string controllers;
+  std::string group;
+  while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, group)) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    // Every ancestor limits us too; and in a container, only the topmost folder may exist.
+    const std::filesystem::path mount = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
+    for (auto folder = std::filesystem::path(group).relative_path();; folder = folder.parent_path()) {
+      if (const auto quota = quota_in(mount / folder)) tightest = std::min(*quota, tightest.value_or(*quota));
+      if (folder.empty()) break;
+    }
+  }
+  return tightest;
+}
+
+int available_cpus() {
+  std::array<cpu_set_t, 8> mask{};  // room for 8,192 CPUs
+  int count = 1;
+  if (sched_getaffinity(getpid(), sizeof mask, mask.data()) == 0) count = CPU_COUNT_S(sizeof mask, mask.data());
+  if (const auto quota = cgroup_quota(); quota && *quota < count) count = static_cast<int>(std::ceil(*quota));
+  return std::clamp(count, 1, max_threads);
+}
+
+int thread_count() {
+  int count = chosen_count.load(std::memory_order_relaxed);
+  if (count == 0) {
+    chosen_count.compare_exchange_strong(count, default_count());
+    count = chosen_count.load();
+  }
+  return count;
+}
+
+void set_thread_count(int count) {
+  if (count < 1 || count > max_threads) {
+    throw ValueError(concat("the number of threads must be from 1 to ", max_threads, ", not ", count));
+  }
+  chosen_count = count;
+}
+
+}  // namespace meshmul::cpu

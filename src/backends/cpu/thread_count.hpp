@@ -1,0 +1,24 @@
+// How many threads a product may use.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+namespace meshmul::cpu {
+
+inline constexpr int max_threads = 1024;
+
+/// The last `set_thread_count`; else MESHMUL_NUM_THREADS; else OMP_NUM_THREADS; else
+/// `available_cpus`. Throws ValueError if MESHMUL_NUM_THREADS is malformed.
+int thread_count();
+
+/// Throws ValueError unless the count is from 1 to `max_threads`.
+void set_thread_count(int count);
+
+/// The CPUs in this process's affinity mask, or its container's quota if that is less.
+int available_cpus();
+
+/// The tightest CPU quota on this process's control groups, of version 1 or 2, in CPUs.
+std::optional<double> cgroup_quota(const std::filesystem::path& root = "/");
+
+}  // namespace meshmul::cpu

@@ -1,0 +1,52 @@
+#include "contraction/contraction.hpp"
+
+#include "base/dtypes.hpp"
+#include "base/text.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul {
+
+int64_t extent_of(const IndexGroup& group) {
+  int64_t extent = 1;
+  for (const Index& index : group) extent *= index.extent;
+  return extent;
+}
+
+Index flatten(const IndexGroup& group) {
+  Index flat;
+  for (const Index& outer : group) {
+    if (outer.extent == 0) return {.extent = 0};
+    if (outer.extent == 1) continue;
+    flat.a = flat.a.nested_in(outer.a, flat.extent);
+    flat.b = flat.b.nested_in(outer.b, flat.extent);
+    flat.c = flat.c.nested_in(outer.c, flat.extent);
+    flat.extent *= outer.extent;
+  }
+  return flat;
+}
+
+DType accumulator_type(DType operands, DType result) {
+  if (!is_inexact(result)) return itemsize(result) == 8 ? DType::i64 : DType::i32;
+  return promote_types(promote_types(operands, result), DType::f32);
+}
+
+DType Contraction::accumulator() const {
+  // A boolean result counts the true terms, and the count must not wrap to zero.
+  if (c_type == DType::boolean && extent_of(k) > INT32_MAX) return DType::i64;
+  return accumulator_type(promote_types(a_type, b_type), c_type);
+}
+
+double Contraction::flops() const {
+  double count = is_complex(c_type) ? 8 : 2;
+  for (const IndexGroup* group : {&batch, &m, &n, &k}) count *= static_cast<double>(extent_of(*group));
+  return count;
+}
+
+Precision parse_precision(std::string_view text) {
+  if (text == "default") return Precision::standard;
+  if (text == "high") return Precision::high;
+  if (text == "highest") return Precision::highest;
+  throw ValueError(concat("unknown precision '", text, "'; use 'default', 'high' or 'highest'"));
+}
+
+}  // namespace meshmul

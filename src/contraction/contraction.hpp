@@ -1,0 +1,56 @@
+// The two operations that a device runs: a product of two arrays, and a converting copy.
+#pragma once
+
+#include <vector>
+
+#include "layout/index_map.hpp"
+#include "meshmul/options.hpp"
+
+namespace meshmul {
+
+/// One loop of an operation, and where it moves in each array, in elements. The map of an array
+/// that lacks the index is zero.
+struct Index {
+  int64_t extent = 1;
+  IndexMap a = {}, b = {}, c = {};
+
+  friend bool operator==(const Index&, const Index&) = default;
+};
+
+using IndexGroup = std::vector<Index>;
+
+/// The number of points in the group's loops.
+int64_t extent_of(const IndexGroup& group);
+
+/// The group walked as one index, its first member moving fastest.
+Index flatten(const IndexGroup& group);
+
+/// c[batch, m, n] = sum over k of a[batch, m, k] * b[batch, k, n], where each of the four is any
+/// number of indices. No two points of c share an address, and c overlaps neither a nor b.
+struct Contraction {
+  IndexGroup batch = {}, m = {}, n = {}, k = {};
+  DType a_type = DType::f32, b_type = DType::f32, c_type = DType::f32;
+  bool conjugate_a = false, conjugate_b = false;
+  Precision precision = Precision::standard;
+  /// Block sizes that the user asked for, or zero.
+  int64_t block_m = 0, block_n = 0, block_k = 0;
+
+  /// The type of the running sums: i32, i64, f32, f64, c64 or c128.
+  DType accumulator() const;
+  /// Real operations: two for each multiply-add, and eight for each complex one.
+  double flops() const;
+
+  friend bool operator==(const Contraction&, const Contraction&) = default;
+};
+
+/// The type in which a product of these types keeps its sums.
+DType accumulator_type(DType operands, DType result);
+
+/// c[i] = a[i], converted as by `convert_element`.
+struct Map {
+  IndexGroup indices;
+  DType a_type;
+  DType c_type;
+};
+
+}  // namespace meshmul

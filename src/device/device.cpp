@@ -1,0 +1,13 @@
+#include "device/device.hpp"
+
+#include <ostream>
+
+namespace meshmul::backend {
+
+std::ostream& operator<<(std::ostream& out, const Config& config) {
+  out << config.kernel;
+  for (const auto& [name, value] : config.parameters) out << ' ' << name << '=' << value;
+  return out;
+}
+
+}  // namespace meshmul::backend

@@ -1,0 +1,175 @@
+#include "device/host_device.hpp"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+
+#include "base/text.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul::backend {
+namespace {
+
+constexpr size_t line_bytes = 64;
+constexpr size_t huge_page_bytes = size_t{2} << 20;
+// Below this, malloc reuses its own memory and nothing faults.
+constexpr size_t min_mapped_bytes = size_t{128} << 10;
+constexpr size_t max_cached_bytes = size_t{256} << 20;
+constexpr size_t max_cached_mappings = 32;
+
+constexpr size_t align_up(size_t value, size_t alignment) {
+  return (value + alignment - 1) & ~(alignment - 1);
+}
+
+[[noreturn]] void fail_to_allocate(size_t bytes) {
+  throw MemoryError(concat("cannot allocate ", bytes, " bytes of host memory"));
+}
+
+struct Mapping {
+  void* base = nullptr;
+  size_t length = 0;
+  void* data = nullptr;
+  size_t capacity = 0;
+};
+
+Mapping map_pages(size_t capacity) {
+  const size_t alignment = capacity >= huge_page_bytes ? huge_page_bytes : line_bytes;
+  const size_t length = capacity + alignment;
+  void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) return {};
+  void* data = base;
+  size_t space = length;
+  std::align(alignment, capacity, data, space);
+  if (alignment == huge_page_bytes) madvise(data, capacity, MADV_HUGEPAGE);
+  return {base, length, data, capacity};
+}
+
+class MappingCache {
+ public:
+  // Never destroyed: buffers may be freed during exit.
+  static MappingCache& instance() {
+    static auto* const cache = new MappingCache;
+    return *cache;
+  }
+
+  Mapping take(size_t bytes) {
+    const size_t capacity = align_up(bytes, bytes >= huge_page_bytes / 2 ? huge_page_bytes : min_mapped_bytes);
+    {
+      const std::scoped_lock lock(mutex_);
+      for (size_t i = idle_.size(); i-- > 0;) {
+        if (idle_[i].capacity >= capacity && idle_[i].capacity <= capacity + capacity / 4) {
+          return remove(i);
+        }
+      }
+    }
+    Mapping mapping = map_pages(capacity);
+    if (mapping.base == nullptr) {
+      const std::scoped_lock lock(mutex_);
+      while (!idle_.empty()) unmap_oldest();
+      mapping = map_pages(capacity);
+    }
+    if (mapping.base == nullptr) fail_to_allocate(bytes);
+    return mapping;
+  }
+
+  void give(const Mapping& mapping) {
+    if (mapping.capacity > max_cached_bytes) {
+      munmap(mapping.base, mapping.length);
+      return;
+    }
+    const std::scoped_lock lock(mutex_);
+    while (idle_.size() == max_cached_mappings || idle_bytes_ + mapping.capacity > max_cached_bytes) {
+      unmap_oldest();
+    }
+    idle_.push_back(mapping);
+    idle_bytes_ += mapping.capacity;
+  }
+
+ private:
+  MappingCache() {
+    idle_.reserve(max_cached_mappings);
+    // A child must not inherit the lock from a thread that it does not have.
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  Mapping remove(size_t position) {
+    const Mapping mapping = idle_[position];
+    idle_.erase(idle_.begin() + static_cast<std::ptrdiff_t>(position));
+    idle_bytes_ -= mapping.capacity;
+    return mapping;
+  }
+
+  void unmap_oldest() {
+    const Mapping oldest = remove(0);
+    munmap(oldest.base, oldest.length);
+  }
+
+  std::mutex mutex_;
+  std::vector<Mapping> idle_;  // oldest first
+  size_t idle_bytes_ = 0;
+};
+
+class MappedBuffer final : public Buffer {
+ public:
+  explicit MappedBuffer(size_t bytes) : mapping_(MappingCache::instance().take(bytes)) {}
+  MappedBuffer(const MappedBuffer&) = delete;
+  MappedBuffer& operator=(const MappedBuffer&) = delete;
+  ~MappedBuffer() override { MappingCache::instance().give(mapping_); }
+  void* data() const override { return mapping_.data; }
+
+ private:
+  Mapping mapping_;
+};
+
+// Aligns by hand, since aligned_alloc costs several times a malloc.
+class HeapBuffer final : public Buffer {
+ public:
+  explicit HeapBuffer(size_t bytes) : base_(std::malloc(bytes + line_bytes)), data_(base_) {
+    if (base_ == nullptr) fail_to_allocate(bytes);
+    size_t space = bytes + line_bytes;
+    std::align(line_bytes, bytes, data_, space);
+  }
+  HeapBuffer(const HeapBuffer&) = delete;
+  HeapBuffer& operator=(const HeapBuffer&) = delete;
+  ~HeapBuffer() override { std::free(base_); }
+  void* data() const override { return data_; }
+
+ private:
+  void* base_;
+  void* data_;
+};
+
+class HostEvent final : public Event {
+ public:
+  double wait_for_seconds() const override {
+    return std::chrono::duration<double>(time_.time_since_epoch()).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace
+
+std::shared_ptr<Buffer> allocate_host(size_t bytes) {
+  if (bytes < min_mapped_bytes) return std::make_shared<HeapBuffer>(bytes);
+  if (bytes > SIZE_MAX / 2) fail_to_allocate(bytes);
+  return std::make_shared<MappedBuffer>(bytes);
+}
+
+void HostDevice::upload(void* to, const void* host, size_t bytes) {
+  if (bytes > 0) std::memcpy(to, host, bytes);
+}
+
+void HostDevice::download(void* host, const void* from, size_t bytes) {
+  if (bytes > 0) std::memcpy(host, from, bytes);
+}
+
+std::unique_ptr<Event> HostDevice::record() { return std::make_unique<HostEvent>(); }
+
+}  // namespace meshmul::backend

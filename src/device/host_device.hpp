@@ -1,0 +1,23 @@
+// What the devices that compute in host memory share.
+#pragma once
+
+#include "device/device.hpp"
+
+namespace meshmul::backend {
+
+/// Uninitialised host memory, aligned to 64 bytes. Throws MemoryError.
+///
+/// Large buffers ask for huge pages and, once freed, wait in a bounded cache: faulting in fresh
+/// pages can cost more than the product that fills them.
+std::shared_ptr<Buffer> allocate_host(size_t bytes);
+
+/// A device whose addresses are host addresses, and whose launches finish before they return.
+class HostDevice : public Device {
+ public:
+  std::shared_ptr<Buffer> allocate(size_t bytes) override { return allocate_host(bytes); }
+  void upload(void* to, const void* host, size_t bytes) override;
+  void download(void* host, const void* from, size_t bytes) override;
+  std::unique_ptr<Event> record() override;
+};
+
+}  // namespace meshmul::backend

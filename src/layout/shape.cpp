@@ -1,0 +1,93 @@
+#include "layout/shape.hpp"
+
+#include <algorithm>
+#include <bitset>
+#include <cstdlib>
+#include <numeric>
+
+#include "base/text.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul {
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  return out << shape.dtype << shape.dims;
+}
+
+int64_t checked_size(const Dims& dims) {
+  if (dims.size() > max_rank) {
+    throw ValueError(concat("an array may have ", max_rank, " axes, not ", dims.size()));
+  }
+  constexpr int64_t max_elements = int64_t{1} << 58;  // so that byte offsets fit 63 bits
+  int64_t size = 1;
+  bool empty = false;
+  for (const int64_t extent : dims) {
+    if (extent < 0) throw ValueError(concat("the shape ", dims, " has a negative extent"));
+    if (extent == 0) {
+      empty = true;
+    } else if (__builtin_mul_overflow(size, extent, &size) || size > max_elements) {
+      throw MemoryError(concat("an array of shape ", dims, " is too large to address"));
+    }
+  }
+  return empty ? 0 : size;
+}
+
+Dims row_major_strides(const Dims& dims) {
+  Dims strides = dims;
+  int64_t stride = 1;
+  for (size_t axis = dims.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(dims[axis], 1);
+  }
+  return strides;
+}
+
+bool is_row_major(const ConstView& view) {
+  const Dims dense = row_major_strides(view.shape());
+  for (size_t axis = 0; axis < dense.size(); ++axis) {
+    if (view.shape()[axis] > 1 && view.strides()[axis] != dense[axis]) return view.size() == 0;
+  }
+  return true;
+}
+
+Dims normalize_axes(std::string_view operation, const Dims& axes, const Shape& shape) {
+  Dims result;
+  std::bitset<max_rank> seen;
+  for (const int64_t given : axes) {
+    if (given < -shape.rank() || given >= shape.rank()) {
+      throw ValueError(concat(operation, ": axis ", given, " is out of range for ", shape));
+    }
+    const int64_t axis = given < 0 ? given + shape.rank() : given;
+    if (seen[axis]) throw ValueError(concat(operation, ": axis ", axis, " of ", shape, " is repeated"));
+    seen[axis] = true;
+    result.push_back(axis);
+  }
+  return result;
+}
+
+ByteRange byte_range(const ConstView& view) {
+  if (view.size() == 0) return {};
+  const int64_t size = itemsize(view.dtype());
+  ByteRange range{0, size};
+  for (int axis = 0; axis < view.ndim(); ++axis) {
+    const int64_t reach = (view.shape()[axis] - 1) * view.strides()[axis] * size;
+    (reach < 0 ? range.begin : range.end) += reach;
+  }
+  return range;
+}
+
+bool may_overlap_itself(const ConstView& view) {
+  if (view.size() == 0) return false;
+  Dims axes = Dims::filled(view.shape().size(), 0);
+  std::iota(axes.begin(), axes.end(), 0);
+  const auto step = [&](int64_t axis) { return std::abs(view.strides()[axis]); };
+  std::sort(axes.begin(), axes.end(), [&](int64_t a, int64_t b) { return step(a) < step(b); });
+  int64_t reach = 0;
+  for (const int64_t axis : axes) {
+    if (view.shape()[axis] > 1 && step(axis) <= reach) return true;
+    reach += (view.shape()[axis] - 1) * step(axis);
+  }
+  return false;
+}
+
+}  // namespace meshmul

@@ -1,0 +1,48 @@
+// Shapes and strides of dense arrays.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "base/integers.hpp"
+#include "meshmul/view.hpp"
+
+namespace meshmul {
+
+/// An array's type and extents, without its place in memory.
+struct Shape {
+  DType dtype;
+  Dims dims;
+
+  int64_t rank() const { return static_cast<int64_t>(dims.size()); }
+};
+
+inline Shape shape_of(const ConstView& view) { return {view.dtype(), view.shape()}; }
+
+/// Prints as "f32[2,3]".
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+
+/// The number of elements. Throws ValueError for a negative extent or too many axes, and
+/// MemoryError when the bytes could not be addressed.
+int64_t checked_size(const Dims& dims);
+
+Dims row_major_strides(const Dims& dims);
+
+/// Whether the view is dense and row-major.
+bool is_row_major(const ConstView& view);
+
+/// Counts negative axes from the end, and refuses axes that are out of range or repeated.
+Dims normalize_axes(std::string_view operation, const Dims& axes, const Shape& shape);
+
+/// The bytes that a view can touch, relative to its data pointer.
+struct ByteRange {
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+ByteRange byte_range(const ConstView& view);
+
+/// Whether two elements of the view may share an address. Never wrongly false.
+bool may_overlap_itself(const ConstView& view);
+
+}  // namespace meshmul
