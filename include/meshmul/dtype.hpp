@@ -11,7 +11,21 @@ namespace meshmul {
 
 /// An element type.
 enum class DType : std::uint8_t {
-  boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64, c64, c128
+  boolean,
+  i8,
+  i16,
+  i32,
+  i64,
+  u8,
+  u16,
+  u32,
+  u64,
+  f16,
+  bf16,
+  f32,
+  f64,
+  c64,
+  c128
 };
 
 /// IEEE 754 binary16, for storage. Construction rounds once, to nearest even.
@@ -50,10 +64,10 @@ MESHMUL_API DType promote_types(DType a, DType b);
 
 /// The C++ types that an array can hold.
 template <class T>
-concept Element = (std::is_integral_v<T> && sizeof(T) <= 8) || std::is_same_v<T, float16> ||
-                  std::is_same_v<T, bfloat16> || std::is_same_v<T, float> ||
-                  std::is_same_v<T, double> || std::is_same_v<T, std::complex<float>> ||
-                  std::is_same_v<T, std::complex<double>>;
+concept Element =
+    (std::is_integral_v<T> && sizeof(T) <= 8) || std::is_same_v<T, float16> ||
+    std::is_same_v<T, bfloat16> || std::is_same_v<T, float> || std::is_same_v<T, double> ||
+    std::is_same_v<T, std::complex<float>> || std::is_same_v<T, std::complex<double>>;
 
 /// The DType of a C++ type.
 template <Element T>

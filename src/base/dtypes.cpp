@@ -13,9 +13,20 @@ struct Names {
 };
 
 constexpr std::array<Names, all_dtypes.size()> names = {{
-    {"bool", "bool"}, {"i8", "int8"}, {"i16", "int16"}, {"i32", "int32"}, {"i64", "int64"},
-    {"u8", "uint8"}, {"u16", "uint16"}, {"u32", "uint32"}, {"u64", "uint64"}, {"f16", "float16"},
-    {"bf16", "bfloat16"}, {"f32", "float32"}, {"f64", "float64"}, {"c64", "complex64"},
+    {"bool", "bool"},
+    {"i8", "int8"},
+    {"i16", "int16"},
+    {"i32", "int32"},
+    {"i64", "int64"},
+    {"u8", "uint8"},
+    {"u16", "uint16"},
+    {"u32", "uint32"},
+    {"u64", "uint64"},
+    {"f16", "float16"},
+    {"bf16", "bfloat16"},
+    {"f32", "float32"},
+    {"f64", "float64"},
+    {"c64", "complex64"},
     {"c128", "complex128"},
 }};
 
@@ -44,7 +55,7 @@ DType parse_dtype(std::string_view text) {
     if (text == name(type) || text == numpy_name(type)) return type;
     known += (known.empty() ? "" : ", ") + std::string(numpy_name(type));
   }
-  throw TypeError(concat("unsupported element type '", text, "'; the types are ", known));
+  throw TypeError(concat("unsupported element type ", in_quotes(text), "; the types are ", known));
 }
 
 DType promote_types(DType a, DType b) {

@@ -9,9 +9,10 @@
 
 namespace meshmul {
 
-inline constexpr std::array all_dtypes = {
-    DType::boolean, DType::i8, DType::i16, DType::i32, DType::i64, DType::u8, DType::u16, DType::u32,
-    DType::u64, DType::f16, DType::bf16, DType::f32, DType::f64, DType::c64, DType::c128};
+inline constexpr std::array all_dtypes = {DType::boolean, DType::i8,  DType::i16,  DType::i32,
+                                          DType::i64,     DType::u8,  DType::u16,  DType::u32,
+                                          DType::u64,     DType::f16, DType::bf16, DType::f32,
+                                          DType::f64,     DType::c64, DType::c128};
 
 constexpr bool is_signed_integer(DType type) { return type >= DType::i8 && type <= DType::i64; }
 constexpr bool is_integer(DType type) { return type >= DType::i8 && type <= DType::u64; }
@@ -76,7 +77,8 @@ To convert_element(From value) {
     const float single = std::is_same_v<From, float> ? static_cast<float>(value)
                                                      : round_to_odd(static_cast<double>(value));
     To result{};
-    result.bits = std::is_same_v<To, float16> ? float_to_f16_bits(single) : float_to_bf16_bits(single);
+    result.bits =
+        std::is_same_v<To, float16> ? float_to_f16_bits(single) : float_to_bf16_bits(single);
     return result;
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     using Limits = std::numeric_limits<To>;

@@ -9,7 +9,8 @@ namespace meshmul {
 
 inline float f16_bits_to_float(std::uint16_t bits) {
   const std::uint32_t magnitude = bits & 0x7fffU;
-  const std::uint32_t rebiased = (magnitude << 13) + (magnitude >= 0x7c00 ? 0x70000000 : 0x38000000);
+  const std::uint32_t rebiased =
+      (magnitude << 13) + (magnitude >= 0x7c00 ? 0x70000000 : 0x38000000);
   const float subnormal = static_cast<float>(static_cast<std::int32_t>(magnitude)) * 0x1p-24F;
   const auto value = magnitude < 0x400 ? std::bit_cast<std::uint32_t>(subnormal) : rebiased;
   return std::bit_cast<float>(value | (bits & 0x8000U) << 16);
@@ -34,7 +35,8 @@ inline float bf16_bits_to_float(std::uint16_t bits) {
 inline std::uint16_t float_to_bf16_bits(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000;
-  return static_cast<std::uint16_t>((is_nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  return static_cast<std::uint16_t>((is_nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >>
+                                    16);
 }
 
 /// Narrows so that a second, coarser rounding gives what one rounding would have given.

@@ -26,4 +26,20 @@ std::string concat(const Parts&... parts) {
   return out.str();
 }
 
+/// A user's text, safe to show: in quotes, cut if long, with unprintable bytes escaped.
+inline std::string in_quotes(std::string_view text) {
+  constexpr std::size_t longest = 120;
+  constexpr std::string_view digits = "0123456789abcdef";
+  std::string shown = "'";
+  for (const char letter : text.substr(0, longest)) {
+    const auto code = static_cast<unsigned char>(letter);
+    if (code >= ' ' && code <= '~') {
+      shown += letter;
+    } else {
+      shown += {'\\', 'x', digits[code / 16], digits[code % 16]};
+    }
+  }
+  return shown + (text.size() > longest ? "...'" : "'");
+}
+
 }  // namespace meshmul

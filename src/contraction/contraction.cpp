@@ -38,7 +38,8 @@ DType Contraction::accumulator() const {
 
 double Contraction::flops() const {
   double count = is_complex(c_type) ? 8 : 2;
-  for (const IndexGroup* group : {&batch, &m, &n, &k}) count *= static_cast<double>(extent_of(*group));
+  for (const IndexGroup* group : {&batch, &m, &n, &k})
+    count *= static_cast<double>(extent_of(*group));
   return count;
 }
 
@@ -46,7 +47,8 @@ Precision parse_precision(std::string_view text) {
   if (text == "default") return Precision::standard;
   if (text == "high") return Precision::high;
   if (text == "highest") return Precision::highest;
-  throw ValueError(concat("unknown precision '", text, "'; use 'default', 'high' or 'highest'"));
+  throw ValueError(
+      concat("unknown precision ", in_quotes(text), "; use 'default', 'high' or 'highest'"));
 }
 
 }  // namespace meshmul

@@ -57,7 +57,8 @@ class MappingCache {
   }
 
   Mapping take(size_t bytes) {
-    const size_t capacity = align_up(bytes, bytes >= huge_page_bytes / 2 ? huge_page_bytes : min_mapped_bytes);
+    const size_t capacity =
+        align_up(bytes, bytes >= huge_page_bytes / 2 ? huge_page_bytes : min_mapped_bytes);
     {
       const std::scoped_lock lock(mutex_);
       for (size_t i = idle_.size(); i-- > 0;) {
@@ -82,7 +83,8 @@ class MappingCache {
       return;
     }
     const std::scoped_lock lock(mutex_);
-    while (idle_.size() == max_cached_mappings || idle_bytes_ + mapping.capacity > max_cached_bytes) {
+    while (idle_.size() == max_cached_mappings ||
+           idle_bytes_ + mapping.capacity > max_cached_bytes) {
       unmap_oldest();
     }
     idle_.push_back(mapping);

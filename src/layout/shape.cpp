@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <bitset>
-#include <cstdlib>
-#include <numeric>
 
 #include "base/text.hpp"
 #include "meshmul/error.hpp"
@@ -58,36 +56,12 @@ Dims normalize_axes(std::string_view operation, const Dims& axes, const Shape& s
       throw ValueError(concat(operation, ": axis ", given, " is out of range for ", shape));
     }
     const int64_t axis = given < 0 ? given + shape.rank() : given;
-    if (seen[axis]) throw ValueError(concat(operation, ": axis ", axis, " of ", shape, " is repeated"));
+    if (seen[axis])
+      throw ValueError(concat(operation, ": axis ", axis, " of ", shape, " is repeated"));
     seen[axis] = true;
     result.push_back(axis);
   }
   return result;
-}
-
-ByteRange byte_range(const ConstView& view) {
-  if (view.size() == 0) return {};
-  const int64_t size = itemsize(view.dtype());
-  ByteRange range{0, size};
-  for (int axis = 0; axis < view.ndim(); ++axis) {
-    const int64_t reach = (view.shape()[axis] - 1) * view.strides()[axis] * size;
-    (reach < 0 ? range.begin : range.end) += reach;
-  }
-  return range;
-}
-
-bool may_overlap_itself(const ConstView& view) {
-  if (view.size() == 0) return false;
-  Dims axes = Dims::filled(view.shape().size(), 0);
-  std::iota(axes.begin(), axes.end(), 0);
-  const auto step = [&](int64_t axis) { return std::abs(view.strides()[axis]); };
-  std::sort(axes.begin(), axes.end(), [&](int64_t a, int64_t b) { return step(a) < step(b); });
-  int64_t reach = 0;
-  for (const int64_t axis : axes) {
-    if (view.shape()[axis] > 1 && step(axis) <= reach) return true;
-    reach += (view.shape()[axis] - 1) * step(axis);
-  }
-  return false;
 }
 
 }  // namespace meshmul

@@ -34,15 +34,4 @@ bool is_row_major(const ConstView& view);
 /// Counts negative axes from the end, and refuses axes that are out of range or repeated.
 Dims normalize_axes(std::string_view operation, const Dims& axes, const Shape& shape);
 
-/// The bytes that a view can touch, relative to its data pointer.
-struct ByteRange {
-  int64_t begin = 0;
-  int64_t end = 0;
-};
-
-ByteRange byte_range(const ConstView& view);
-
-/// Whether two elements of the view may share an address. Never wrongly false.
-bool may_overlap_itself(const ConstView& view);
-
 }  // namespace meshmul

@@ -12,10 +12,12 @@ namespace {
 
 void check_data(const ConstView& view) {
   if (view.size() == 0) return;
-  if (view.data() == nullptr) throw ValueError(concat("a view of ", shape_of(view), " has no data"));
+  if (view.data() == nullptr)
+    throw ValueError(concat("a view of ", shape_of(view), " has no data"));
   const auto alignment = static_cast<std::uintptr_t>(itemsize(real_type(view.dtype())));
   if ((reinterpret_cast<std::uintptr_t>(view.data()) & (alignment - 1)) != 0) {
-    throw ValueError(concat("a view of ", shape_of(view), " is not aligned to ", alignment, " bytes"));
+    throw ValueError(
+        concat("a view of ", shape_of(view), " is not aligned to ", alignment, " bytes"));
   }
 }
 
@@ -28,17 +30,22 @@ ConstView::ConstView(const void* data, DType dtype, Dims shape)
 }
 
 ConstView::ConstView(const void* data, DType dtype, Dims shape, Dims strides)
-    : data_(data), dtype_(dtype), shape_(std::move(shape)), strides_(std::move(strides)),
+    : data_(data),
+      dtype_(dtype),
+      shape_(std::move(shape)),
+      strides_(std::move(strides)),
       size_(checked_size(shape_)) {
   if (strides_.size() != shape_.size()) {
-    throw ValueError(concat("a view of ", shape_of(*this), " needs one stride for each axis, not ", strides_));
+    throw ValueError(
+        concat("a view of ", shape_of(*this), " needs one stride for each axis, not ", strides_));
   }
   double reach = 0;
   for (size_t axis = 0; axis < shape_.size(); ++axis) {
     reach += static_cast<double>(shape_[axis]) * std::fabs(static_cast<double>(strides_[axis]));
   }
   if (reach > 0x1p58) {
-    throw ValueError(concat("the strides ", strides_, " of ", shape_of(*this), " reach past any memory"));
+    throw ValueError(
+        concat("the strides ", strides_, " of ", shape_of(*this), " reach past any memory"));
   }
   check_data(*this);
 }

@@ -14,8 +14,10 @@ namespace {
 class Copy final : public backend::Kernel {
  public:
   Copy(const KernelSets& sets, Map map)
-      : a_size_(itemsize(map.a_type)), c_size_(itemsize(map.c_type)),
-        convert_(sets, map.a_type, map.c_type), keep_(sets, map.c_type, map.c_type) {
+      : a_size_(itemsize(map.a_type)),
+        c_size_(itemsize(map.c_type)),
+        convert_(sets, map.a_type, map.c_type),
+        keep_(sets, map.c_type, map.c_type) {
     order_indices(map.indices, &Index::c, &Index::a, &Index::c);
     const Index flat = flatten(map.indices);
     count_ = flat.extent;
@@ -40,7 +42,8 @@ class Copy final : public backend::Kernel {
           const Window source = from.window(task.piece(first, line_elements));
           const Window target = to.window(task.piece(first, line_elements));
           const bool is_dense = target.axis.runs[0] == target.axis.count;
-          convert_.gather(is_dense ? c + target.origin + target.axis.offsets[0] : line, a + source.origin, source.axis);
+          convert_.gather(is_dense ? c + target.origin + target.axis.offsets[0] : line,
+                          a + source.origin, source.axis);
           if (!is_dense) keep_.scatter(c + target.origin, target.axis, line);
         }
       }

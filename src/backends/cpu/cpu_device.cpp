@@ -21,11 +21,14 @@ std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Contraction& contracti
   return prepare_product(sets_, contraction, nullptr);
 }
 
-std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Contraction& contraction, const backend::Config& config) {
+std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Contraction& contraction,
+                                                    const backend::Config& config) {
   return prepare_product(sets_, contraction, &config);
 }
 
-std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Map& map) { return prepare_copy(sets_, map); }
+std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Map& map) {
+  return prepare_copy(sets_, map);
+}
 
 double measure_peak(const KernelSets& sets, DType type, int threads, double seconds) {
   using Clock = std::chrono::steady_clock;

@@ -14,7 +14,8 @@ class CpuDevice final : public backend::HostDevice {
   backend::Description describe() const override;
   std::vector<backend::Config> candidates(const Contraction& contraction) const override;
   std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction) override;
-  std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction, const backend::Config& config) override;
+  std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction,
+                                           const backend::Config& config) override;
   std::unique_ptr<backend::Kernel> prepare(const Map& map) override;
 
  private:

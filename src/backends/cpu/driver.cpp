@@ -37,18 +37,22 @@ struct Operands {
 class Worker {
  public:
   Worker(const Prepared& prepared, bool staged, Carver& carver)
-      : p_(prepared.problem), s_(prepared.schedule), a_(p_, s_, prepared.a_format, carver),
+      : p_(prepared.problem),
+        s_(prepared.schedule),
+        a_(p_, s_, prepared.a_format, carver),
         b_(p_, s_, prepared.b_format, carver) {
     const int size = itemsize(p_.accumulator);
     if (!staged) {
       if (!p_.c.rows.is_linear()) c_rows_ = AxisTable(p_.c.rows, size, s_.block_m, carver);
-      if (!p_.c.is_dense(p_.c.columns)) c_columns_ = AxisTable(p_.c.columns, size, s_.block_n, carver);
+      if (!p_.c.is_dense(p_.c.columns))
+        c_columns_ = AxisTable(p_.c.columns, size, s_.block_n, carver);
       return;
     }
     if (s_.slices > 1) {
       sums_row_ = p_.n * size;
     } else if (p_.k > s_.block_k) {
-      sums_row_ = round_up(round_up(Partition::max_staged_columns(p_, s_), s_.block_n) * size, 128) + 64;
+      sums_row_ =
+          round_up(round_up(Partition::max_staged_columns(p_, s_), s_.block_n) * size, 128) + 64;
       sums_ = carver.take(s_.block_m * sums_row_);
     } else {
       sums_row_ = round_up(s_.block_n * size, 128) + 64;
@@ -67,8 +71,10 @@ class Worker {
     args.fetch_c = p_.m * p_.n * p_.c.size() > l2 / 2 && (!storer_ || p_.k > s_.block_k);
     for (int64_t batch = task.batch.begin; batch < task.batch.end; batch += args.count) {
       // Products that need no copy go to the kernel together.
-      args.count = s_.pack_a || s_.pack_b || storer_ || p_.k > s_.block_k ? 1 : task.batch.end - batch;
-      for (const Matrices* array : {&p_.a, &p_.b, &p_.c}) args.count = array->batch.locate(batch, args.count).length;
+      args.count =
+          s_.pack_a || s_.pack_b || storer_ || p_.k > s_.block_k ? 1 : task.batch.end - batch;
+      for (const Matrices* array : {&p_.a, &p_.b, &p_.c})
+        args.count = array->batch.locate(batch, args.count).length;
       multiply(args, operands, task, batch);
     }
   }
@@ -77,7 +83,8 @@ class Worker {
   void store_all(byte* c, byte* sums, const Scaling& scaling) {
     const Range columns = {0, p_.n};
     for (int64_t first = 0; first < p_.n; first += s_.block_n) {
-      store(c, {0, p_.m}, columns.piece(first, s_.block_n), sums + first * itemsize(p_.accumulator), scaling);
+      store(c, {0, p_.m}, columns.piece(first, s_.block_n), sums + first * itemsize(p_.accumulator),
+            scaling);
     }
   }
 
@@ -86,8 +93,10 @@ class Worker {
     const byte* a = operands.a + p_.a.batch(batch);
     const byte* b = operands.b + p_.b.batch(batch);
     byte* c = operands.c + p_.c.batch(batch);
-    byte* sums = s_.slices == 1 ? sums_ : operands.partial_sums + (task.slice * p_.batch + batch) * p_.m * sums_row_ +
-                                              task.m.begin * sums_row_ + task.n.begin * itemsize(p_.accumulator);
+    byte* sums = s_.slices == 1
+                     ? sums_
+                     : operands.partial_sums + (task.slice * p_.batch + batch) * p_.m * sums_row_ +
+                           task.m.begin * sums_row_ + task.n.begin * itemsize(p_.accumulator);
     for (int64_t k0 = task.k.begin; k0 < task.k.end; k0 += s_.block_k) {
       const Range k = task.k.piece(k0, s_.block_k);
       a_.load(args, a, task.m, k);
@@ -110,7 +119,8 @@ class Worker {
     }
   }
 
-  void list_next_block(BlockArgs& args, const Operands& operands, const Task& task, int64_t batch, Range k, Range n) {
+  void list_next_block(BlockArgs& args, const Operands& operands, const Task& task, int64_t batch,
+                       Range k, Range n) {
     args.line_count = 0;
     if (n.end < task.n.end) {
       n = task.n.piece(n.end, s_.block_n);
@@ -149,7 +159,8 @@ class Worker {
   }
 
   /// With one block of K, a few rows at a time pass through scratch while it is still in cache.
-  void multiply_and_store_strips(const BlockArgs& whole, byte* c, Range m, Range n, const Scaling& scaling) {
+  void multiply_and_store_strips(const BlockArgs& whole, byte* c, Range m, Range n,
+                                 const Scaling& scaling) {
     BlockArgs args = whole;
     for (int64_t done = 0; done < m.size(); done += Storer::max_rows) {
       const Range rows = m.piece(m.begin + done, Storer::max_rows);
@@ -169,7 +180,8 @@ class Worker {
 
   void store(byte* c, Range m, Range n, byte* sums, const Scaling& scaling) {
     for (int64_t done = 0; done < m.size(); done += Storer::max_rows) {
-      storer_->store(c, m.piece(m.begin + done, Storer::max_rows), n, sums + done * sums_row_, scaling);
+      storer_->store(c, m.piece(m.begin + done, Storer::max_rows), n, sums + done * sums_row_,
+                     scaling);
     }
   }
 
@@ -209,10 +221,12 @@ void scale_c(const Problem& p, const StoreFormat& format, byte* c, std::complex<
 class EmptyProduct final : public backend::Kernel {
  public:
   EmptyProduct(const KernelSets& sets, const Contraction& contraction)
-      : problem_(make_problem(contraction, false)), format_(sets, problem_.accumulator, problem_.c.type) {}
+      : problem_(make_problem(contraction, false)),
+        format_(sets, problem_.accumulator, problem_.c.type) {}
 
   void launch(const backend::Arguments& arguments) const override {
-    if (problem_.m > 0 && problem_.n > 0) scale_c(problem_, format_, static_cast<byte*>(arguments.c), arguments.scaling.beta);
+    if (problem_.m > 0 && problem_.n > 0)
+      scale_c(problem_, format_, static_cast<byte*>(arguments.c), arguments.scaling.beta);
   }
   backend::Config config() const override { return {"empty", {}}; }
 
@@ -250,13 +264,15 @@ class Product final : public backend::Kernel {
     if (scaling.alpha == 0.0) return scale_c(p, prepared_.c_format, operands.c, scaling.beta);
 
     // The real kernels cannot apply a complex factor.
-    const bool staged = s.stage_c || s.slices > 1 || scaling.alpha.imag() != 0 || scaling.beta.imag() != 0;
+    const bool staged =
+        s.stage_c || s.slices > 1 || scaling.alpha.imag() != 0 || scaling.beta.imag() != 0;
     const size_t scratch_bytes = scratch_bytes_[staged ? 1 : 0];
     // All that this thread needs is allocated before anything is written.
     Carver carver(scratch_bytes > 0 ? thread_scratch(scratch_bytes) : nullptr);
     std::shared_ptr<backend::Buffer> partial_sums;
     if (s.slices > 1) {
-      partial_sums = backend::allocate_host(s.slices * p.batch * p.m * p.n * itemsize(p.accumulator));
+      partial_sums =
+          backend::allocate_host(s.slices * p.batch * p.m * p.n * itemsize(p.accumulator));
       operands.partial_sums = static_cast<byte*>(partial_sums->data());
     }
 
@@ -296,11 +312,13 @@ class Product final : public backend::Kernel {
     const int64_t product_bytes = p.m * p.n * itemsize(p.accumulator);
     byte* total = operands.partial_sums;
     for (int64_t slice = 1; slice < slices; ++slice) {
-      scale_and_add(p.accumulator, total, total + slice * p.batch * product_bytes, p.batch * p.m * p.n, {1, 1});
+      scale_and_add(p.accumulator, total, total + slice * p.batch * product_bytes,
+                    p.batch * p.m * p.n, {1, 1});
     }
     Worker worker(prepared_, true, carver);
     for (int64_t batch = 0; batch < p.batch; ++batch) {
-      worker.store_all(operands.c + p.c.batch(batch), total + batch * product_bytes, operands.scaling);
+      worker.store_all(operands.c + p.c.batch(batch), total + batch * product_bytes,
+                       operands.scaling);
     }
   }
 
@@ -310,9 +328,13 @@ class Product final : public backend::Kernel {
 
 }  // namespace
 
-std::unique_ptr<backend::Kernel> prepare_product(const KernelSets& sets, const Contraction& contraction, const backend::Config* config) {
+std::unique_ptr<backend::Kernel> prepare_product(const KernelSets& sets,
+                                                 const Contraction& contraction,
+                                                 const backend::Config* config) {
   if (contraction.flops() == 0) return std::make_unique<EmptyProduct>(sets, contraction);
-  return std::make_unique<Product>(sets, config != nullptr ? schedule_for(contraction, sets, *config) : best_schedule(contraction, sets));
+  return std::make_unique<Product>(sets, config != nullptr
+                                             ? schedule_for(contraction, sets, *config)
+                                             : best_schedule(contraction, sets));
 }
 
 }  // namespace meshmul::cpu

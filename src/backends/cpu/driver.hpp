@@ -8,6 +8,8 @@
 namespace meshmul::cpu {
 
 /// Prepares the contraction with its best schedule, or with a given config.
-std::unique_ptr<backend::Kernel> prepare_product(const KernelSets& sets, const Contraction& contraction, const backend::Config* config);
+std::unique_ptr<backend::Kernel> prepare_product(const KernelSets& sets,
+                                                 const Contraction& contraction,
+                                                 const backend::Config* config);
 
 }  // namespace meshmul::cpu

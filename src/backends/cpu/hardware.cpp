@@ -32,7 +32,8 @@ Leaf cpuid(unsigned number, unsigned subleaf = 0) {
 
 void detect_processor(Hardware& found) {
   const Leaf seven = cpuid(7);
-  X86Registers registers = {cpuid(1).ecx, seven.ebx, seven.ecx, seven.edx, seven.eax >= 1 ? cpuid(7, 1).eax : 0};
+  X86Registers registers = {cpuid(1).ecx, seven.ebx, seven.ecx, seven.edx,
+                            seven.eax >= 1 ? cpuid(7, 1).eax : 0};
   if (has_bits(registers.leaf1_ecx, {27})) asm("xgetbv" : "=a"(registers.xcr0) : "c"(0) : "edx");
   found.features = decode_features(registers);
   // AMX-BF16, or AVX512-FP16, which came with it and which hypervisors do not hide.
@@ -49,7 +50,8 @@ void detect_processor(Hardware& found) {
 
 void detect_processor(Hardware& found) {
   found.name = "AArch64";
-  found.features = feature::neon | ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? feature::neon_dot : 0);
+  found.features =
+      feature::neon | ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? feature::neon_dot : 0);
 }
 
 #else

@@ -46,13 +46,16 @@ void copy_sized(byte* to, const byte* from, Axis axis) {
   for (int64_t i = 0; i < axis.count;) {
     const int64_t run = std::min<int64_t>(axis.runs[i], axis.count - i);
     if (run * Size >= 16) {
-      copy_run(to + (Scatter ? axis.offsets[i] : i * Size), from + (Scatter ? i * Size : axis.offsets[i]), run * Size);
+      copy_run(to + (Scatter ? axis.offsets[i] : i * Size),
+               from + (Scatter ? i * Size : axis.offsets[i]), run * Size);
       i += run;
       continue;
     }
     // Where there are no runs, looking for them at every element would halve the speed.
-    for (const int64_t end = std::min(axis.count, i + (axis.runs[i] > 1 ? run : 16)); i < end; ++i) {
-      std::memcpy(to + (Scatter ? axis.offsets[i] : i * Size), from + (Scatter ? i * Size : axis.offsets[i]), Size);
+    for (const int64_t end = std::min(axis.count, i + (axis.runs[i] > 1 ? run : 16)); i < end;
+         ++i) {
+      std::memcpy(to + (Scatter ? axis.offsets[i] : i * Size),
+                  from + (Scatter ? i * Size : axis.offsets[i]), Size);
     }
   }
 }
@@ -71,7 +74,8 @@ void copy_line(byte* to, const byte* from, const Axis& axis, int size) {
 template <class T>
 void scale_and_add_real(byte* sums, const byte* old, int64_t count, double alpha, double beta) {
   const auto factor = [](double value) {
-    return std::is_integral_v<T> ? static_cast<T>(static_cast<int64_t>(value)) : static_cast<T>(value);
+    return std::is_integral_v<T> ? static_cast<T>(static_cast<int64_t>(value))
+                                 : static_cast<T>(value);
   };
   const T a = factor(alpha);
   const T b = factor(beta);
@@ -105,7 +109,8 @@ void scale_and_add_complex(byte* sums, const byte* old, int64_t count, const Sca
 
 LineMover::LineMover(const KernelSets& sets, DType from, DType to)
     : from_size_(itemsize(from)), to_size_(itemsize(to)) {
-  const bool same_bits = from == to || (is_integer(from) && is_integer(to) && from_size_ == to_size_);
+  const bool same_bits =
+      from == to || (is_integer(from) && is_integer(to) && from_size_ == to_size_);
   if (!same_bits) convert_ = find_converter(sets, from, to);
 }
 

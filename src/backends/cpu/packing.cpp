@@ -47,9 +47,13 @@ bool worth_fetching_ahead(const Problem& p, const Schedule& s) {
 }  // namespace
 
 PackFormat::PackFormat(const KernelSets& sets, DType from, DType to, int interleave)
-    : element_size(itemsize(to)), interleave(interleave), packer(&find_packer(sets, element_size, interleave)), mover(sets, from, to) {}
+    : element_size(itemsize(to)),
+      interleave(interleave),
+      packer(&find_packer(sets, element_size, interleave)),
+      mover(sets, from, to) {}
 
-BlockPacker::BlockPacker(const PackFormat& format, int64_t max_lanes, int64_t max_depth, int64_t width, Carver& carver)
+BlockPacker::BlockPacker(const PackFormat& format, int64_t max_lanes, int64_t max_depth,
+                         int64_t width, Carver& carver)
     : format_(&format) {
   if (!format.mover.converts()) return;
   const int64_t longest = std::max(max_lanes, max_depth);
@@ -65,7 +69,8 @@ void BlockPacker::as_rows(const PackArgs& args) {
   if (!format_->mover.converts()) return format_->packer->as_rows(args);
   if (args.lanes.runs[0] > args.depth.runs[0]) return convert_and_pack(args, true);
   const int64_t bytes = args.depth.count * format_->element_size;
-  const int64_t padding = (round_up(args.depth.count, format_->interleave) - args.depth.count) * format_->element_size;
+  const int64_t padding =
+      (round_up(args.depth.count, format_->interleave) - args.depth.count) * format_->element_size;
   for (int64_t lane = 0; lane < args.lanes.count; ++lane) {
     byte* row = args.packed + lane * args.major;
     format_->mover.gather(row, args.source + args.lanes.offsets[lane], args.depth);
@@ -89,23 +94,30 @@ void BlockPacker::convert_and_pack(const PackArgs& args, bool as_rows) {
     }
     PackArgs converted = args;
     converted.source = lines_;
-    (lines_run_along_depth ? converted.depth : converted.lanes) = along_table_.window({0, along.count}).axis;
-    (lines_run_along_depth ? converted.lanes : converted.depth) = across_table_.window({0, lines.count}).axis;
+    (lines_run_along_depth ? converted.depth : converted.lanes) =
+        along_table_.window({0, along.count}).axis;
+    (lines_run_along_depth ? converted.lanes : converted.depth) =
+        across_table_.window({0, lines.count}).axis;
     if (lines_run_along_depth) {
       converted.packed += first / args.width * args.major;
     } else {
-      converted.packed += as_rows ? first * format_->element_size : first / format_->interleave * args.step;
+      converted.packed +=
+          as_rows ? first * format_->element_size : first / format_->interleave * args.step;
     }
     (as_rows ? format_->packer->as_rows : format_->packer->as_panels)(converted);
   }
 }
 
 RowSource::RowSource(const Problem& p, const Schedule& s, const PackFormat& format, Carver& carver)
-    : problem_(p), schedule_(s),
+    : problem_(p),
+      schedule_(s),
       rows_(p.a.rows, p.a.size(), s.pack_a || !p.a.rows.is_linear() ? s.block_m : 0, carver),
       depth_(p.a.columns, p.a.size(), s.pack_a ? s.block_k : 0, carver),
       packer_(format, s.block_m, s.block_k, 0, carver),
-      packed_(s.pack_a ? carver.take(round_up(s.block_m, max_pack_lanes) * padded_row(depth_in_words(s.block_k, p, *s.kernel) * word_size(s))) : nullptr) {}
+      packed_(s.pack_a
+                  ? carver.take(round_up(s.block_m, max_pack_lanes) *
+                                padded_row(depth_in_words(s.block_k, p, *s.kernel) * word_size(s)))
+                  : nullptr) {}
 
 void RowSource::load(BlockArgs& args, const byte* a, Range m, Range k) {
   const Problem& p = problem_;
@@ -129,22 +141,34 @@ void RowSource::load(BlockArgs& args, const byte* a, Range m, Range k) {
   const Window depth = depth_.window(k);
   args.a = packed_;
   args.a_row = padded_row(args.depth * args.a_step);
-  packer_.as_rows({.source = a + rows.origin + depth.origin, .lanes = rows.axis, .depth = depth.axis,
-                   .packed = packed_, .major = args.a_row, .step = 0, .width = 0});
+  packer_.as_rows({.source = a + rows.origin + depth.origin,
+                   .lanes = rows.axis,
+                   .depth = depth.axis,
+                   .packed = packed_,
+                   .major = args.a_row,
+                   .step = 0,
+                   .width = 0});
   if (flips_a(p, kernel)) {
-    std::for_each(packed_, packed_ + args.rows * args.a_row, [](byte& value) { value ^= byte{0x80}; });
+    std::for_each(packed_, packed_ + args.rows * args.a_row,
+                  [](byte& value) { value ^= byte{0x80}; });
   }
 }
 
-PanelSource::PanelSource(const Problem& p, const Schedule& s, const PackFormat& format, Carver& carver)
-    : problem_(p), schedule_(s),
+PanelSource::PanelSource(const Problem& p, const Schedule& s, const PackFormat& format,
+                         Carver& carver)
+    : problem_(p),
+      schedule_(s),
       depth_(p.b.rows, p.b.size(), s.pack_b ? s.block_k : 0, carver),
       columns_(p.b.columns, p.b.size(), s.pack_b ? s.block_n : 0, carver),
       packer_(format, s.block_n, s.block_k, s.kernel->panel / p.parts(), carver),
-      packed_(s.pack_b ? carver.take(s.block_n * p.parts() * (depth_in_words(s.block_k, p, *s.kernel) + 1) * word_size(s)) : nullptr),
+      packed_(s.pack_b ? carver.take(s.block_n * p.parts() *
+                                     (depth_in_words(s.block_k, p, *s.kernel) + 1) * word_size(s))
+                       : nullptr),
       start_(flips_a(p, *s.kernel) ? carver.take(s.block_n * word_size(s)) : nullptr),
-      max_lines_(worth_fetching_ahead(p, s) ? s.block_k * s.block_n * p.b.size() / line_bytes * 2 : 0),
-      lines_(max_lines_ > 0 ? carver.take<const byte*>(max_lines_ + max_prefetch_burst) : nullptr) {}
+      max_lines_(worth_fetching_ahead(p, s) ? s.block_k * s.block_n * p.b.size() / line_bytes * 2
+                                            : 0),
+      lines_(max_lines_ > 0 ? carver.take<const byte*>(max_lines_ + max_prefetch_burst) : nullptr) {
+}
 
 void PanelSource::load(BlockArgs& args, const byte* b, Range k, Range n) {
   const Problem& p = problem_;
@@ -162,10 +186,16 @@ void PanelSource::load(BlockArgs& args, const byte* b, Range k, Range n) {
   args.b_step = kernel.panel * word_size(schedule_);
   // One spare step keeps the panels from starting in the same cache set.
   args.b_panel = (args.depth + 1) * args.b_step;
-  packer_.as_panels({.source = b + depth.origin + columns.origin, .lanes = columns.axis, .depth = depth.axis,
-                     .packed = packed_, .major = args.b_panel, .step = args.b_step * p.parts(), .width = kernel.panel / p.parts()});
+  packer_.as_panels({.source = b + depth.origin + columns.origin,
+                     .lanes = columns.axis,
+                     .depth = depth.axis,
+                     .packed = packed_,
+                     .major = args.b_panel,
+                     .step = args.b_step * p.parts(),
+                     .width = kernel.panel / p.parts()});
   if (p.parts() == 2) {
-    const auto expand = p.accumulator == DType::c64 ? expand_complex<float> : expand_complex<double>;
+    const auto expand =
+        p.accumulator == DType::c64 ? expand_complex<float> : expand_complex<double>;
     for (int64_t panel = 0; panel * kernel.panel < args.columns; ++panel) {
       expand(packed_ + panel * args.b_panel, k.size(), kernel.panel, p);
     }
@@ -201,9 +231,11 @@ void PanelSource::list_lines(BlockArgs& args, const byte* b, Range k, Range n) {
   int64_t count = 0;
   for (int64_t i = 0; i < along.count; i += along.runs[i]) {
     const byte* run = first + along.offsets[i];
-    const auto misalignment = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(run) % line_bytes);
+    const auto misalignment =
+        static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(run) % line_bytes);
     const int64_t bytes = int64_t{along.runs[i]} * array.size();
-    for (int64_t at = 0; at < bytes + misalignment && count < max_lines_; at += line_bytes) lines_[count++] = run + at;
+    for (int64_t at = 0; at < bytes + misalignment && count < max_lines_; at += line_bytes)
+      lines_[count++] = run + at;
   }
   const int64_t per_line = count;
   for (int64_t i = 1; i < across.count && count + per_line <= max_lines_; ++i, count += per_line) {

@@ -22,7 +22,8 @@ struct PackFormat {
 class BlockPacker {
  public:
   BlockPacker() = default;
-  BlockPacker(const PackFormat& format, int64_t max_lanes, int64_t max_depth, int64_t width, Carver& carver);
+  BlockPacker(const PackFormat& format, int64_t max_lanes, int64_t max_depth, int64_t width,
+              Carver& carver);
   BlockPacker(const BlockPacker&) = delete;
   BlockPacker& operator=(const BlockPacker&) = delete;
 
@@ -41,7 +42,8 @@ class BlockPacker {
 /// One thread's supply of A.
 class RowSource {
  public:
-  RowSource(const Problem& problem, const Schedule& schedule, const PackFormat& format, Carver& carver);
+  RowSource(const Problem& problem, const Schedule& schedule, const PackFormat& format,
+            Carver& carver);
 
   /// Sets the fields of `args` that describe A.
   void load(BlockArgs& args, const byte* a, Range m, Range k);
@@ -57,7 +59,8 @@ class RowSource {
 /// One thread's supply of B.
 class PanelSource {
  public:
-  PanelSource(const Problem& problem, const Schedule& schedule, const PackFormat& format, Carver& carver);
+  PanelSource(const Problem& problem, const Schedule& schedule, const PackFormat& format,
+              Carver& carver);
 
   /// Sets the fields of `args` that describe B.
   void load(BlockArgs& args, const byte* b, Range k, Range n);

@@ -6,7 +6,8 @@
 namespace meshmul::cpu {
 
 Partition::Cut::Cut(int64_t extent, int64_t pieces, int64_t multiple)
-    : total(extent), piece(pieces == 1 ? extent : round_up(ceil_div(extent, pieces), multiple)),
+    : total(extent),
+      piece(pieces == 1 ? extent : round_up(ceil_div(extent, pieces), multiple)),
       count(pieces == 1 ? 1 : ceil_div(extent, piece)) {}
 
 Range Partition::Cut::take(int64_t& number) const {
@@ -18,11 +19,14 @@ Range Partition::Cut::take(int64_t& number) const {
 
 int64_t Partition::max_staged_columns(const Problem& p, const Schedule& s) {
   if (p.k <= s.block_k) return p.n;  // each strip is finished at once
-  return std::min(p.n, round_down(max_staged_bytes / itemsize(p.accumulator) / s.block_m, s.block_n));
+  return std::min(p.n,
+                  round_down(max_staged_bytes / itemsize(p.accumulator) / s.block_m, s.block_n));
 }
 
 Partition::Partition(const Problem& p, const Schedule& s, int threads, bool staged)
-    : batch_(p.batch, 1, 1), m_(p.m, ceil_div(p.m, s.block_m), 1), n_(p.n, 1, 1),
+    : batch_(p.batch, 1, 1),
+      m_(p.m, ceil_div(p.m, s.block_m), 1),
+      n_(p.n, 1, 1),
       k_(p.k, s.slices, s.kernel->interleave) {
   const int64_t tile_n = std::max(s.kernel->columns / p.parts(), 1);
   if (staged && s.slices == 1) n_ = Cut(p.n, ceil_div(p.n, max_staged_columns(p, s)), tile_n);
@@ -30,7 +34,8 @@ Partition::Partition(const Problem& p, const Schedule& s, int threads, bool stag
 
   // Spare tasks let a fast core take over from a slow one, as long as each is worth handing out.
   constexpr double min_task_cycles = 1e5;
-  const auto wanted = static_cast<int64_t>(std::clamp(s.cycles / min_task_cycles / threads, 1.0, 8.0)) * threads;
+  const auto wanted =
+      static_cast<int64_t>(std::clamp(s.cycles / min_task_cycles / threads, 1.0, 8.0)) * threads;
   batch_ = Cut(p.batch, std::min(p.batch, wanted), 1);
   if (count() >= wanted) return;
 
@@ -42,7 +47,9 @@ Partition::Partition(const Problem& p, const Schedule& s, int threads, bool stag
   const int64_t fewest_m = m_.count;
   const int64_t fewest_n = n_.count;
   double best = std::numeric_limits<double>::infinity();
-  for (int64_t cuts_m = fewest_m; cuts_m <= std::min(fewest_m + wanted - 1, std::max(fewest_m, ceil_div(p.m, s.kernel->rows))); ++cuts_m) {
+  for (int64_t cuts_m = fewest_m;
+       cuts_m <= std::min(fewest_m + wanted - 1, std::max(fewest_m, ceil_div(p.m, s.kernel->rows)));
+       ++cuts_m) {
     const Cut m(p.m, cuts_m, 1);
     for (int64_t tasks = threads; tasks <= wanted; tasks += threads) {
       const Cut n(p.n, std::max(fewest_n, tasks / (others * m.count)), tile_n);

@@ -111,7 +111,9 @@ class Pool {
   }
 
   void wake_all() {
-    { const std::scoped_lock lock(mutex_); }
+    {
+      const std::scoped_lock lock(mutex_);
+    }
     wake_.notify_all();
   }
 
@@ -121,7 +123,8 @@ class Pool {
     std::uint64_t state = 0;
     const auto invited = [&] {
       state = state_;
-      return state >> job_shift != last_job && rank < static_cast<int>((state & wanted_mask) >> wanted_shift);
+      return state >> job_shift != last_job &&
+             rank < static_cast<int>((state & wanted_mask) >> wanted_shift);
     };
     for (;;) {
       if (!invited()) wait_until(invited, rank);
@@ -137,7 +140,8 @@ class Pool {
   void wait_until(const Condition& invited, int rank) {
     for (;;) {
       // A worker beyond the thread limit must not take a core.
-      const auto deadline = Clock::now() + (rank + 1 < thread_count() ? spin_time : spin_time.zero());
+      const auto deadline =
+          Clock::now() + (rank + 1 < thread_count() ? spin_time : spin_time.zero());
       do {
         if (poll(invited)) return;
       } while (Clock::now() < deadline);
@@ -164,7 +168,8 @@ class Pool {
 
 // Never destroyed, since workers outlive main. A forked child has none of them, and starts afresh.
 std::atomic<Pool*> shared_pool = nullptr;
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { shared_pool = nullptr; });
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork(nullptr, nullptr, [] { shared_pool = nullptr; });
 
 Pool* pool() {
   Pool* existing = shared_pool.load(std::memory_order_acquire);

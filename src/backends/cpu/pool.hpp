@@ -38,7 +38,8 @@ void run_together(int threads, double cycles, void (*body)(const void*), const v
 /// rounding mode. A forked child starts a pool of its own.
 template <class Body>
 void run_together(int threads, double cycles, const Body& body) {
-  run_together(threads, cycles, [](const void* context) { (*static_cast<const Body*>(context))(); }, &body);
+  run_together(
+      threads, cycles, [](const void* context) { (*static_cast<const Body*>(context))(); }, &body);
 }
 
 }  // namespace meshmul::cpu

@@ -53,8 +53,10 @@ void order_indices(IndexGroup& group, Member first, Member second, Member larger
 
   Index& front = group[0];
   const int64_t piece = short_piece(front.extent);
-  if (piece == front.extent || !front.a.is_linear() || !front.b.is_linear() || !front.c.is_linear()) return;
-  const Index rest = {front.extent / piece, front.a.scaled(piece), front.b.scaled(piece), front.c.scaled(piece)};
+  if (piece == front.extent || !front.a.is_linear() || !front.b.is_linear() || !front.c.is_linear())
+    return;
+  const Index rest = {front.extent / piece, front.a.scaled(piece), front.b.scaled(piece),
+                      front.c.scaled(piece)};
   front.extent = piece;
   group.insert(group.begin() + 2, rest);
 }
@@ -73,15 +75,21 @@ Problem make_problem(const Contraction& contraction, bool swap) {
   const Index m = a_exceeds_c ? ordered_and_flat(rows, a, c, a) : ordered_and_flat(rows, c, a, c);
   // Vectors run along n, and can be stored only along C's lines.
   const Index n = ordered_and_flat(columns, c, b, b_exceeds_c ? b : c);
-  const Index k = a_exceeds_b ? ordered_and_flat(contraction.k, a, b, a) : ordered_and_flat(contraction.k, b, a, b);
+  const Index k = a_exceeds_b ? ordered_and_flat(contraction.k, a, b, a)
+                              : ordered_and_flat(contraction.k, b, a, b);
 
   const auto matrices = [&](Member array, const Index& row, const Index& column) {
     const bool is_a = array == &Index::a;
-    const DType type = array == c ? contraction.c_type : is_a ? contraction.a_type : contraction.b_type;
-    const bool conjugate = is_complex(type) && array != c && (is_a ? contraction.conjugate_a : contraction.conjugate_b);
-    return Matrices{type, conjugate, in_bytes(batch, array, type), in_bytes(row, array, type), in_bytes(column, array, type)};
+    const DType type = array == c ? contraction.c_type
+                       : is_a     ? contraction.a_type
+                                  : contraction.b_type;
+    const bool conjugate = is_complex(type) && array != c &&
+                           (is_a ? contraction.conjugate_a : contraction.conjugate_b);
+    return Matrices{type, conjugate, in_bytes(batch, array, type), in_bytes(row, array, type),
+                    in_bytes(column, array, type)};
   };
-  return {batch.extent, m.extent, n.extent, k.extent, matrices(a, m, k), matrices(b, k, n), matrices(c, m, n), contraction.accumulator()};
+  return {batch.extent,      m.extent,          n.extent,          k.extent,
+          matrices(a, m, k), matrices(b, k, n), matrices(c, m, n), contraction.accumulator()};
 }
 
 }  // namespace meshmul::cpu

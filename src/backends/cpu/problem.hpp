@@ -38,6 +38,7 @@ Problem make_problem(const Contraction& contraction, bool swap);
 
 /// Orders a group, fastest index first. It starts along the lines of the array `first`, follows
 /// them only briefly if the lines of `second` run another way, and then follows `larger`.
-void order_indices(IndexGroup& group, IndexMap Index::*first, IndexMap Index::*second, IndexMap Index::*larger);
+void order_indices(IndexGroup& group, IndexMap Index::* first, IndexMap Index::* second,
+                   IndexMap Index::* larger);
 
 }  // namespace meshmul::cpu

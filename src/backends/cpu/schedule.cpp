@@ -28,20 +28,27 @@ bool accepts_types(const KernelInfo& kernel, const Problem& p, Precision precisi
   if (kernel.c_type != real_type(p.accumulator)) return false;
   switch (kernel.a_type) {
     case DType::i8:
-    case DType::u8: return is_byte(p.a.type) && (p.b.type == kernel.b_type || p.b.type == DType::boolean);
-    case DType::i16: return (is_byte(p.a.type) || p.a.type == DType::i16) && (is_byte(p.b.type) || p.b.type == DType::i16);
-    case DType::bf16: return p.a.type == DType::bf16 && p.b.type == DType::bf16 && precision != Precision::highest;
+    case DType::u8:
+      return is_byte(p.a.type) && (p.b.type == kernel.b_type || p.b.type == DType::boolean);
+    case DType::i16:
+      return (is_byte(p.a.type) || p.a.type == DType::i16) &&
+             (is_byte(p.b.type) || p.b.type == DType::i16);
+    case DType::bf16:
+      return p.a.type == DType::bf16 && p.b.type == DType::bf16 && precision != Precision::highest;
     default: return true;
   }
 }
 
 bool has_type(const Matrices& array, DType type) {
-  return array.type == type || (is_integer(array.type) && is_integer(type) && array.size() == itemsize(type));
+  return array.type == type ||
+         (is_integer(array.type) && is_integer(type) && array.size() == itemsize(type));
 }
 
 bool can_read_a(const KernelInfo& kernel, const Problem& p) {
-  if (!has_type(p.a, p.parts() == 2 ? p.accumulator : kernel.a_type) || flips_a(p, kernel)) return false;
-  if (kernel.form == Form::outer && kernel.interleave == 1 && p.parts() == 1) return p.a.columns.is_linear();
+  if (!has_type(p.a, p.parts() == 2 ? p.accumulator : kernel.a_type) || flips_a(p, kernel))
+    return false;
+  if (kernel.form == Form::outer && kernel.interleave == 1 && p.parts() == 1)
+    return p.a.columns.is_linear();
   return p.a.is_dense(p.a.columns) && p.k % kernel.interleave == 0;
 }
 
@@ -51,7 +58,8 @@ bool can_read_b(const KernelInfo& kernel, const Problem& p) {
   if (kernel.form == Form::dot) return p.b.is_dense(p.b.rows) && columns.is_linear();
   // A layout tiled by the kernel's panel is the packed format already.
   const bool in_panels = columns.levels().size() == 1 && columns.levels()[0].period == kernel.panel;
-  return p.b.rows.is_linear() && columns.stride() == p.b.size() && (columns.is_linear() || in_panels);
+  return p.b.rows.is_linear() && columns.stride() == p.b.size() &&
+         (columns.is_linear() || in_panels);
 }
 
 bool can_pack_b(const KernelInfo& kernel) {
@@ -63,7 +71,8 @@ bool can_write_c(const KernelInfo& kernel, const Problem& p) {
   if (kernel.form == Form::dot || p.c.is_dense(p.c.columns)) return true;
   const auto& levels = p.c.columns.levels();
   return p.parts() == 1 && p.c.columns.stride() == p.c.size() &&
-         std::all_of(levels.begin(), levels.end(), [&](IndexMap::Level level) { return level.period % kernel.lanes == 0; });
+         std::all_of(levels.begin(), levels.end(),
+                     [&](IndexMap::Level level) { return level.period % kernel.lanes == 0; });
 }
 
 // What it should do.
@@ -99,7 +108,8 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   if (kernel.form == Form::dot) {
     depth = std::max<int64_t>(cpu.l2 / 4 / word / std::min<int64_t>(p.m, 16), 1024);
     b_bytes = int64_t{1} << 30;
-  } else if (!s.pack_b && p.b.columns.is_linear() && p.k * std::abs(p.b.rows.stride()) > cpu.l1 && p.m <= kernel.rows && p.n > 4 * tile_n) {
+  } else if (!s.pack_b && p.b.columns.is_linear() && p.k * std::abs(p.b.rows.stride()) > cpu.l1 &&
+             p.m <= kernel.rows && p.n > 4 * tile_n) {
     // B is used once: read a few of its rows at a time, from end to end.
     depth = 8;
     b_bytes = depth * cpu.l1 / 2 / p.m;
@@ -108,18 +118,25 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   }
   s.block_k = wishes.block_k > 0 ? round_up(std::min(wishes.block_k, p.k), kernel.interleave)
                                  : even_piece(p.k, depth * kernel.interleave / p.parts(), k_unit);
-  const int64_t depth_bytes = ceil_div(std::min(s.block_k, p.k), kernel.interleave) * p.parts() * word;
-  s.block_n = wishes.block_n > 0 ? round_up(std::min(wishes.block_n, p.n), tile_n)
-                                 : even_piece(p.n, std::min<int64_t>(b_bytes / depth_bytes / p.parts(), 4096), tile_n);
+  const int64_t depth_bytes =
+      ceil_div(std::min(s.block_k, p.k), kernel.interleave) * p.parts() * word;
+  s.block_n =
+      wishes.block_n > 0
+          ? round_up(std::min(wishes.block_n, p.n), tile_n)
+          : even_piece(p.n, std::min<int64_t>(b_bytes / depth_bytes / p.parts(), 4096), tile_n);
 
   int64_t rows = 4096;
   if (s.pack_a) rows = std::min(rows, (2 << 20) / depth_bytes);
-  if ((s.stage_c || p.parts() == 2) && p.k > s.block_k) rows = std::min(rows, 1024 * 4 / word / p.parts());
-  s.block_m = wishes.block_m > 0 ? std::min(wishes.block_m, p.m) : std::min(p.m, even_piece(p.m, rows + kernel.rows - 1, kernel.rows));
+  if ((s.stage_c || p.parts() == 2) && p.k > s.block_k)
+    rows = std::min(rows, 1024 * 4 / word / p.parts());
+  s.block_m = wishes.block_m > 0
+                  ? std::min(wishes.block_m, p.m)
+                  : std::min(p.m, even_piece(p.m, rows + kernel.rows - 1, kernel.rows));
 
   const int64_t c_bytes = p.batch * p.m * p.n * itemsize(p.accumulator);
   const int64_t deep = p.k / 8 >= std::max(p.m, p.n) ? std::min<int64_t>(p.k / 2048, 64) : 1;
-  s.slices = std::max<int64_t>(1, std::min({wishes.slices > 0 ? wishes.slices : deep, max_staged_bytes / c_bytes, p.k}));
+  s.slices = std::max<int64_t>(
+      1, std::min({wishes.slices > 0 ? wishes.slices : deep, max_staged_bytes / c_bytes, p.k}));
 }
 
 // What it costs. The figures are rough cycles on a core with two multiply-add units.
@@ -136,14 +153,18 @@ double multiply_cycles(const KernelInfo& kernel, const Problem& p, const Schedul
   const int64_t columns = p.n * p.parts();
   double slots = kernel.instructions;
   if (kernel.a_type == DType::bf16 && hardware().slow_bf16_dot) slots *= 4;
-  if (kernel.b_type != kernel.a_type && kernel.interleave == 1) slots += 1.0 / real(std::min<int64_t>(p.m, kernel.rows));
+  if (kernel.b_type != kernel.a_type && kernel.interleave == 1)
+    slots += 1.0 / real(std::min<int64_t>(p.m, kernel.rows));
 
   const double strips = real(ceil_div(p.m, kernel.rows));
   const double rows = real(p.m) / strips;
   // A step waits for its multiply-adds, its loads, or the latency of the step before.
-  const auto step = [&](double vectors) { return std::max({rows * vectors * slots / 2, (rows + vectors) / 1.6, 4.0}); };
+  const auto step = [&](double vectors) {
+    return std::max({rows * vectors * slots / 2, (rows + vectors) / 1.6, 4.0});
+  };
   if (kernel.form == Form::dot) {
-    const double tiles = real(columns / kernel.columns) * step(kernel.columns) + real(columns % kernel.columns) * step(1);
+    const double tiles = real(columns / kernel.columns) * step(kernel.columns) +
+                         real(columns % kernel.columns) * step(1);
     return 1.15 * strips * tiles * (depth / kernel.lanes + 1) + 6 * real(p.m) * real(columns);
   }
   const int64_t rest = columns % kernel.columns;
@@ -155,22 +176,36 @@ double multiply_cycles(const KernelInfo& kernel, const Problem& p, const Schedul
 void estimate(Schedule& s, const Problem& p) {
   const KernelInfo& kernel = *s.kernel;
   const double reading = 0.02 * itemsize(kernel.a_type);
-  s.a_cycles = s.pack_a ? copy_cycles(p.a.run(p.a.columns, p.k), p.a.run(p.a.rows, p.m), p.a.size()) + reading : 0;
-  s.b_cycles = s.pack_b ? copy_cycles(p.b.run(p.b.columns, p.n), p.b.run(p.b.rows, p.k), p.b.size()) * p.parts() + reading : 0;
-  const double c_cycles = s.stage_c ? 2 * copy_cycles(p.c.run(p.c.columns, p.n), p.c.run(p.c.rows, p.m), itemsize(p.accumulator)) : 0;
+  s.a_cycles =
+      s.pack_a
+          ? copy_cycles(p.a.run(p.a.columns, p.k), p.a.run(p.a.rows, p.m), p.a.size()) + reading
+          : 0;
+  s.b_cycles =
+      s.pack_b
+          ? copy_cycles(p.b.run(p.b.columns, p.n), p.b.run(p.b.rows, p.k), p.b.size()) * p.parts() +
+                reading
+          : 0;
+  const double c_cycles = s.stage_c
+                              ? 2 * copy_cycles(p.c.run(p.c.columns, p.n), p.c.run(p.c.rows, p.m),
+                                                itemsize(p.accumulator))
+                              : 0;
   constexpr double cycles_per_copy = 60;
   const double copies = (s.pack_a ? 1 : 0) + (s.pack_b ? 1 : 0) + (s.stage_c ? 1 : 0);
   s.cycles = real(p.batch) * (multiply_cycles(kernel, p, s) + s.a_cycles * real(p.m) * real(p.k) +
-                              s.b_cycles * real(p.k) * real(p.n) + c_cycles * real(p.m) * real(p.n) + copies * cycles_per_copy);
+                              s.b_cycles * real(p.k) * real(p.n) +
+                              c_cycles * real(p.m) * real(p.n) + copies * cycles_per_copy);
 }
 
-std::optional<Schedule> make_schedule(const KernelInfo& kernel, const Problem& p, bool swap, const Contraction& contraction, Wishes wishes) {
+std::optional<Schedule> make_schedule(const KernelInfo& kernel, const Problem& p, bool swap,
+                                      const Contraction& contraction, Wishes wishes) {
   if (!accepts_types(kernel, p, contraction.precision)) return std::nullopt;
   const bool b_in_place = can_read_b(kernel, p);
   if (!b_in_place && !can_pack_b(kernel)) return std::nullopt;
   Schedule s = {.kernel = &kernel, .swap = swap};
-  s.pack_a = !can_read_a(kernel, p) || (wishes.pack_a < 0 ? should_pack_a(kernel, p) : wishes.pack_a > 0);
-  s.pack_b = !b_in_place || (can_pack_b(kernel) && (wishes.pack_b < 0 ? should_pack_b(kernel, p) : wishes.pack_b > 0));
+  s.pack_a =
+      !can_read_a(kernel, p) || (wishes.pack_a < 0 ? should_pack_a(kernel, p) : wishes.pack_a > 0);
+  s.pack_b = !b_in_place || (can_pack_b(kernel) &&
+                             (wishes.pack_b < 0 ? should_pack_b(kernel, p) : wishes.pack_b > 0));
   s.stage_c = !can_write_c(kernel, p);
   if (wishes.block_m == 0) wishes.block_m = swap ? contraction.block_n : contraction.block_m;
   if (wishes.block_n == 0) wishes.block_n = swap ? contraction.block_m : contraction.block_n;
@@ -183,7 +218,8 @@ std::optional<Schedule> make_schedule(const KernelInfo& kernel, const Problem& p
 }  // namespace
 
 bool flips_a(const Problem& problem, const KernelInfo& kernel) {
-  return kernel.interleave == 4 && problem.a.type != DType::boolean && problem.a.type != kernel.a_type;
+  return kernel.interleave == 4 && problem.a.type != DType::boolean &&
+         problem.a.type != kernel.a_type;
 }
 
 ScheduledProblem best_schedule(const Contraction& contraction, const KernelSets& sets) {
@@ -195,42 +231,53 @@ ScheduledProblem best_schedule(const Contraction& contraction, const KernelSets&
       for (const bool swap : {false, true}) {
         const auto schedule = make_schedule(kernel, problems[swap ? 1 : 0], swap, contraction, {});
         // Near-ties go to the earlier entry, since the estimates are rough.
-        if (schedule && (best.kernel == nullptr || schedule->cycles < 0.98 * best.cycles)) best = *schedule;
+        if (schedule && (best.kernel == nullptr || schedule->cycles < 0.98 * best.cycles))
+          best = *schedule;
       }
     }
   }
   return {std::move(problems[best.swap ? 1 : 0]), best};
 }
 
-std::vector<backend::Config> candidate_configs(const Contraction& contraction, const KernelSets& sets) {
+std::vector<backend::Config> candidate_configs(const Contraction& contraction,
+                                               const KernelSets& sets) {
   std::vector<Schedule> schedules = {best_schedule(contraction, sets).schedule};
   for (const bool swap : {false, true}) {
     const Problem problem = make_problem(contraction, swap);
     for (const KernelSet* set : sets) {
       for (const KernelInfo& kernel : items(set->kernels)) {
         for (const Wishes wishes : {Wishes{}, Wishes{0, 0}, Wishes{0, 1}, Wishes{1, 1}}) {
-          if (const auto schedule = make_schedule(kernel, problem, swap, contraction, wishes)) schedules.push_back(*schedule);
+          if (const auto schedule = make_schedule(kernel, problem, swap, contraction, wishes))
+            schedules.push_back(*schedule);
         }
       }
     }
   }
-  std::stable_sort(schedules.begin() + 1, schedules.end(), [](const Schedule& x, const Schedule& y) { return x.cycles < y.cycles; });
+  std::stable_sort(schedules.begin() + 1, schedules.end(),
+                   [](const Schedule& x, const Schedule& y) { return x.cycles < y.cycles; });
   std::vector<backend::Config> configs;
   for (const Schedule& schedule : schedules) {
     backend::Config config = to_config(schedule);
-    if (std::find(configs.begin(), configs.end(), config) == configs.end()) configs.push_back(std::move(config));
+    if (std::find(configs.begin(), configs.end(), config) == configs.end())
+      configs.push_back(std::move(config));
   }
   return configs;
 }
 
-ScheduledProblem schedule_for(const Contraction& contraction, const KernelSets& sets, const backend::Config& config) {
+ScheduledProblem schedule_for(const Contraction& contraction, const KernelSets& sets,
+                              const backend::Config& config) {
   Wishes wishes;
   int64_t swap = 0;
-  const std::map<std::string_view, int64_t*> known = {
-      {"swap", &swap}, {"pack_a", &wishes.pack_a}, {"pack_b", &wishes.pack_b}, {"block_m", &wishes.block_m},
-      {"block_n", &wishes.block_n}, {"block_k", &wishes.block_k}, {"slices", &wishes.slices}};
+  const std::map<std::string_view, int64_t*> known = {{"swap", &swap},
+                                                      {"pack_a", &wishes.pack_a},
+                                                      {"pack_b", &wishes.pack_b},
+                                                      {"block_m", &wishes.block_m},
+                                                      {"block_n", &wishes.block_n},
+                                                      {"block_k", &wishes.block_k},
+                                                      {"slices", &wishes.slices}};
   for (const auto& [name, value] : config.parameters) {
-    if (!known.contains(name)) throw ValueError(concat("CPU kernels have no parameter '", name, "'"));
+    if (!known.contains(name))
+      throw ValueError(concat("CPU kernels have no parameter '", name, "'"));
     *known.at(name) = value;
   }
   Problem problem = make_problem(contraction, swap != 0);
@@ -238,7 +285,8 @@ ScheduledProblem schedule_for(const Contraction& contraction, const KernelSets& 
     for (const KernelInfo& kernel : items(set->kernels)) {
       if (kernel.name != config.kernel) continue;
       const auto schedule = make_schedule(kernel, problem, swap != 0, contraction, wishes);
-      if (!schedule) throw ValueError(concat("the kernel ", kernel.name, " cannot run these types or strides"));
+      if (!schedule)
+        throw ValueError(concat("the kernel ", kernel.name, " cannot run these types or strides"));
       return {std::move(problem), *schedule};
     }
   }
@@ -247,8 +295,13 @@ ScheduledProblem schedule_for(const Contraction& contraction, const KernelSets& 
 
 backend::Config to_config(const Schedule& s) {
   return {s.kernel->name,
-          {{"swap", s.swap}, {"pack_a", s.pack_a}, {"pack_b", s.pack_b}, {"block_m", s.block_m},
-           {"block_n", s.block_n}, {"block_k", s.block_k}, {"slices", s.slices}}};
+          {{"swap", s.swap},
+           {"pack_a", s.pack_a},
+           {"pack_b", s.pack_b},
+           {"block_m", s.block_m},
+           {"block_n", s.block_n},
+           {"block_k", s.block_k},
+           {"slices", s.slices}}};
 }
 
 }  // namespace meshmul::cpu

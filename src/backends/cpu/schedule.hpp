@@ -17,7 +17,8 @@ struct Schedule {
   /// Whether sums collect in scratch memory, because the kernel cannot write C itself.
   bool stage_c = false;
   int64_t block_m = 0, block_n = 0, block_k = 0;
-  /// Pieces of K that are summed apart and then added in order, so that threads can share a small C.
+  /// Pieces of K that are summed apart and then added in order, so that threads can share a small
+  /// C.
   int64_t slices = 1;
 
   /// Estimates in cycles: of everything, and of bringing in one element of A or of B.
@@ -39,11 +40,13 @@ bool flips_a(const Problem& problem, const KernelInfo& kernel);
 ScheduledProblem best_schedule(const Contraction& contraction, const KernelSets& sets);
 
 /// Every kernel that applies, both ways round, with and without packing; the lowest estimate first.
-std::vector<backend::Config> candidate_configs(const Contraction& contraction, const KernelSets& sets);
+std::vector<backend::Config> candidate_configs(const Contraction& contraction,
+                                               const KernelSets& sets);
 
 /// The schedule for a config. Parameters that it omits take their defaults, and the others are
 /// brought into range. Throws ValueError for an unknown name, or a kernel that does not apply.
-ScheduledProblem schedule_for(const Contraction& contraction, const KernelSets& sets, const backend::Config& config);
+ScheduledProblem schedule_for(const Contraction& contraction, const KernelSets& sets,
+                              const backend::Config& config);
 
 backend::Config to_config(const Schedule& schedule);
 

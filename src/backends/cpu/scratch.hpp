@@ -34,7 +34,9 @@ struct Range {
 
   int64_t size() const { return end - begin; }
   /// At most `length` indices from `first` on.
-  Range piece(int64_t first, int64_t length) const { return {first, length < end - first ? first + length : end}; }
+  Range piece(int64_t first, int64_t length) const {
+    return {first, length < end - first ? first + length : end};
+  }
   friend bool operator==(const Range&, const Range&) = default;
 };
 
@@ -50,7 +52,9 @@ class AxisTable {
   AxisTable() = default;
   /// `map` counts bytes, and outlives the table.
   AxisTable(const IndexMap& map, int element_size, int64_t capacity, Carver& carver)
-      : map_(&map), element_size_(element_size), offsets_(carver.take<int64_t>(capacity)),
+      : map_(&map),
+        element_size_(element_size),
+        offsets_(carver.take<int64_t>(capacity)),
         runs_(carver.take<std::int32_t>(capacity)) {}
 
   /// Valid until the next call.
@@ -72,7 +76,8 @@ class AxisTable {
 };
 
 inline Axis slice(const Axis& axis, int64_t first, int64_t length) {
-  return {axis.offsets + first, axis.runs + first, length < axis.count - first ? length : axis.count - first};
+  return {axis.offsets + first, axis.runs + first,
+          length < axis.count - first ? length : axis.count - first};
 }
 
 }  // namespace meshmul::cpu

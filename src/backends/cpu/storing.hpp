@@ -23,7 +23,8 @@ class Storer {
   static constexpr int64_t max_rows = 60;
 
   /// Sums come in rows that are `sums_row` bytes apart, of at most `max_columns`.
-  Storer(const Problem& problem, const StoreFormat& format, int64_t max_columns, int64_t sums_row, Carver& carver);
+  Storer(const Problem& problem, const StoreFormat& format, int64_t max_columns, int64_t sums_row,
+         Carver& carver);
   Storer(const Storer&) = delete;
   Storer& operator=(const Storer&) = delete;
 

@@ -29,10 +29,12 @@ const KernelSets& built_sets() {
 KernelSets usable_sets(Features features, std::string_view isa) {
   constexpr std::array names = {"avx512", "avxvnni", "avx2", "neon", "portable"};
   if (!isa.empty() && std::find(names.begin(), names.end(), isa) == names.end()) {
-    throw ValueError(concat("MESHMUL_ISA is '", isa, "'; use avx512, avxvnni, avx2, neon or portable"));
+    throw ValueError(
+        concat("MESHMUL_ISA is '", isa, "'; use avx512, avxvnni, avx2, neon or portable"));
   }
   const KernelSets& built = built_sets();
-  const auto named = std::find_if(built.begin(), built.end(), [&](const KernelSet* set) { return set->isa == isa; });
+  const auto named = std::find_if(built.begin(), built.end(),
+                                  [&](const KernelSet* set) { return set->isa == isa; });
   KernelSets sets;
   std::copy_if(named == built.end() ? built.begin() : named, built.end(), std::back_inserter(sets),
                [&](const KernelSet* set) { return (set->features & ~features) == 0; });
@@ -43,10 +45,12 @@ const KernelSets& active_sets() {
   static const KernelSets* const active = [] {
     const char* variable = std::getenv("MESHMUL_ISA");
     std::string isa = variable != nullptr ? variable : "";
-    for (char& letter : isa) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    for (char& letter : isa)
+      letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
     const auto* sets = new KernelSets(usable_sets(hardware().features, isa));
     if (!isa.empty() && isa != sets->front()->isa) {
-      std::fprintf(stderr, "meshmul: MESHMUL_ISA is %s, which this CPU lacks; using %s\n", isa.c_str(), sets->front()->isa);
+      std::fprintf(stderr, "meshmul: MESHMUL_ISA is %s, which this CPU lacks; using %s\n",
+                   isa.c_str(), sets->front()->isa);
     }
     return sets;
   }();
@@ -68,7 +72,8 @@ const Packer& find_packer(const KernelSets& sets, int element_size, int interlea
       if (packer.element_size == element_size && packer.interleave == interleave) return packer;
     }
   }
-  throw Error(concat("no packer makes words of ", interleave, " elements of ", element_size, " bytes"));
+  throw Error(
+      concat("no packer makes words of ", interleave, " elements of ", element_size, " bytes"));
 }
 
 }  // namespace meshmul::cpu

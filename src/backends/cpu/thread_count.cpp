@@ -38,7 +38,8 @@ std::optional<int> parse_count(std::string_view text) {
 int default_count() {
   if (const std::string_view ours = environment("MESHMUL_NUM_THREADS"); !ours.empty()) {
     if (const auto count = parse_count(ours)) return *count;
-    throw ValueError(concat("MESHMUL_NUM_THREADS is '", ours, "', not a number from 1 to ", max_threads));
+    throw ValueError(
+        concat("MESHMUL_NUM_THREADS is '", ours, "', not a number from 1 to ", max_threads));
   }
   // OpenMP's variable lists a count for each level of nesting, and is not ours to reject.
   const std::string_view openmp = environment("OMP_NUM_THREADS");
@@ -64,12 +65,16 @@ std::optional<double> cgroup_quota(const std::filesystem::path& root) {
   std::string id;
   std::string controllers;
   std::string group;
-  while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, group)) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+  while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
+         std::getline(groups, group)) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos)
+      continue;
     // Every ancestor limits us too; and in a container, only the topmost folder may exist.
     const std::filesystem::path mount = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
-    for (auto folder = std::filesystem::path(group).relative_path();; folder = folder.parent_path()) {
-      if (const auto quota = quota_in(mount / folder)) tightest = std::min(*quota, tightest.value_or(*quota));
+    for (auto folder = std::filesystem::path(group).relative_path();;
+         folder = folder.parent_path()) {
+      if (const auto quota = quota_in(mount / folder))
+        tightest = std::min(*quota, tightest.value_or(*quota));
       if (folder.empty()) break;
     }
   }
@@ -79,8 +84,10 @@ std::optional<double> cgroup_quota(const std::filesystem::path& root) {
 int available_cpus() {
   std::array<cpu_set_t, 8> mask{};  // room for 8,192 CPUs
   int count = 1;
-  if (sched_getaffinity(getpid(), sizeof mask, mask.data()) == 0) count = CPU_COUNT_S(sizeof mask, mask.data());
-  if (const auto quota = cgroup_quota(); quota && *quota < count) count = static_cast<int>(std::ceil(*quota));
+  if (sched_getaffinity(getpid(), sizeof mask, mask.data()) == 0)
+    count = CPU_COUNT_S(sizeof mask, mask.data());
+  if (const auto quota = cgroup_quota(); quota && *quota < count)
+    count = static_cast<int>(std::ceil(*quota));
   return std::clamp(count, 1, max_threads);
 }
 
@@ -95,7 +102,8 @@ int thread_count() {
 
 void set_thread_count(int count) {
   if (count < 1 || count > max_threads) {
-    throw ValueError(concat("the number of threads must be from 1 to ", max_threads, ", not ", count));
+    throw ValueError(
+        concat("the number of threads must be from 1 to ", max_threads, ", not ", count));
   }
   chosen_count = count;
 }

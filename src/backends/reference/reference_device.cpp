@@ -15,19 +15,28 @@ backend::Config only_config() { return {"loops", {}}; }
 struct Integers {
   using Value = std::uint64_t;
   static Value read(DType type, const void* array, int64_t offset, bool /*conjugate*/) {
-    return visit_dtype(type, [&]<class T>(T) { return static_cast<Value>(convert_element<int64_t>(static_cast<const T*>(array)[offset])); });
+    return visit_dtype(type, [&]<class T>(T) {
+      return static_cast<Value>(convert_element<int64_t>(static_cast<const T*>(array)[offset]));
+    });
   }
   static void write(DType type, void* array, int64_t offset, Value value) {
-    visit_dtype(type, [&]<class T>(T) { static_cast<T*>(array)[offset] = convert_element<T>(value); });
+    visit_dtype(type,
+                [&]<class T>(T) { static_cast<T*>(array)[offset] = convert_element<T>(value); });
   }
   static Value times(Value x, Value y) { return x * y; }
-  static Value scaled(std::complex<double> factor, Value x) { return static_cast<Value>(static_cast<int64_t>(factor.real())) * x; }
+  static Value scaled(std::complex<double> factor, Value x) {
+    return static_cast<Value>(static_cast<int64_t>(factor.real())) * x;
+  }
 };
 
 struct Reals {
   using Value = long double;
-  static Value read(DType type, const void* array, int64_t offset, bool /*conjugate*/) { return load(type, array, offset).real(); }
-  static void write(DType type, void* array, int64_t offset, Value value) { store(type, array, offset, value); }
+  static Value read(DType type, const void* array, int64_t offset, bool /*conjugate*/) {
+    return load(type, array, offset).real();
+  }
+  static void write(DType type, void* array, int64_t offset, Value value) {
+    store(type, array, offset, value);
+  }
   static Value times(Value x, Value y) { return x * y; }
   static Value scaled(std::complex<double> factor, Value x) { return factor.real() * x; }
 };
@@ -37,7 +46,9 @@ struct Complexes {
   static Value read(DType type, const void* array, int64_t offset, bool conjugate) {
     return conjugate ? std::conj(load(type, array, offset)) : load(type, array, offset);
   }
-  static void write(DType type, void* array, int64_t offset, Value value) { store(type, array, offset, value); }
+  static void write(DType type, void* array, int64_t offset, Value value) {
+    store(type, array, offset, value);
+  }
   // The schoolbook formula: operator* would turn some NaNs back into infinities.
   static Value times(Value x, Value y) {
     return {x.real() * y.real() - x.imag() * y.imag(), x.real() * y.imag() + x.imag() * y.real()};
@@ -73,7 +84,8 @@ class Loops final : public backend::Kernel {
           for (size_t k = 0; k < depth; ++k) sum += Kind::times(a[i * depth + k], b[j * depth + k]);
           if (depth > 0) sum = Kind::scaled(alpha, sum);
           const int64_t offset = c_batch[batch] + c_rows[i] + c_columns[j];
-          if (beta != 0.0) sum += Kind::scaled(beta, Kind::read(op_.c_type, arguments.c, offset, false));
+          if (beta != 0.0)
+            sum += Kind::scaled(beta, Kind::read(op_.c_type, arguments.c, offset, false));
           Kind::write(op_.c_type, arguments.c, offset, sum);
         }
       }
@@ -85,11 +97,13 @@ class Loops final : public backend::Kernel {
  private:
   using Values = std::vector<typename Kind::Value>;
 
-  Values read_all(DType type, const void* array, int64_t base, const IndexGroup& free, IndexMap Index::*member, bool conjugate) const {
+  Values read_all(DType type, const void* array, int64_t base, const IndexGroup& free,
+                  IndexMap Index::* member, bool conjugate) const {
     Values values;
     const auto depth = offsets_of(op_.k, member);
     for (const int64_t line : offsets_of(free, member)) {
-      for (const int64_t k : depth) values.push_back(Kind::read(type, array, base + line + k, conjugate));
+      for (const int64_t k : depth)
+        values.push_back(Kind::read(type, array, base + line + k, conjugate));
     }
     return values;
   }
@@ -108,9 +122,11 @@ class CopyLoop final : public backend::Kernel {
       if (is_inexact(map_.a_type)) {
         store(map_.c_type, arguments.c, to[i], load(map_.a_type, arguments.a, from[i]));
       } else if (is_inexact(map_.c_type)) {
-        Reals::write(map_.c_type, arguments.c, to[i], Reals::read(map_.a_type, arguments.a, from[i], false));
+        Reals::write(map_.c_type, arguments.c, to[i],
+                     Reals::read(map_.a_type, arguments.a, from[i], false));
       } else {
-        Integers::write(map_.c_type, arguments.c, to[i], Integers::read(map_.a_type, arguments.a, from[i], false));
+        Integers::write(map_.c_type, arguments.c, to[i],
+                        Integers::read(map_.a_type, arguments.a, from[i], false));
       }
     }
   }
@@ -123,7 +139,7 @@ class CopyLoop final : public backend::Kernel {
 
 }  // namespace
 
-std::vector<int64_t> offsets_of(const IndexGroup& group, IndexMap Index::*array) {
+std::vector<int64_t> offsets_of(const IndexGroup& group, IndexMap Index::* array) {
   std::vector<int64_t> offsets = {0};
   for (const Index& index : group) {
     std::vector<int64_t> longer;
@@ -161,7 +177,9 @@ void store(DType type, void* array, int64_t offset, Complex value) {
 
 backend::Description ReferenceDevice::describe() const { return {"reference", "plain loops"}; }
 
-std::vector<backend::Config> ReferenceDevice::candidates(const Contraction& /*contraction*/) const { return {only_config()}; }
+std::vector<backend::Config> ReferenceDevice::candidates(const Contraction& /*contraction*/) const {
+  return {only_config()};
+}
 
 std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Contraction& contraction) {
   if (is_complex(contraction.c_type)) return std::make_unique<Loops<Complexes>>(contraction);
@@ -169,11 +187,15 @@ std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Contraction& con
   return std::make_unique<Loops<Integers>>(contraction);
 }
 
-std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Contraction& contraction, const backend::Config& config) {
-  if (config != only_config()) throw ValueError(concat("the reference device has no config '", config, "'"));
+std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Contraction& contraction,
+                                                          const backend::Config& config) {
+  if (config != only_config())
+    throw ValueError(concat("the reference device has no config '", config, "'"));
   return prepare(contraction);
 }
 
-std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Map& map) { return std::make_unique<CopyLoop>(map); }
+std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Map& map) {
+  return std::make_unique<CopyLoop>(map);
+}
 
 }  // namespace meshmul::reference

@@ -11,12 +11,13 @@ class ReferenceDevice final : public backend::HostDevice {
   backend::Description describe() const override;
   std::vector<backend::Config> candidates(const Contraction& contraction) const override;
   std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction) override;
-  std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction, const backend::Config& config) override;
+  std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction,
+                                           const backend::Config& config) override;
   std::unique_ptr<backend::Kernel> prepare(const Map& map) override;
 };
 
 /// The offset of every point of a group in one array, the group's first index moving fastest.
-std::vector<int64_t> offsets_of(const IndexGroup& group, IndexMap Index::*array);
+std::vector<int64_t> offsets_of(const IndexGroup& group, IndexMap Index::* array);
 
 /// One element, whatever its type.
 std::complex<long double> load(DType type, const void* array, int64_t offset);

@@ -125,13 +125,19 @@ MESHMUL_INLINE Halves narrow_to_f16(Floats values) {
 MESHMUL_INLINE Halves narrow_to_bf16(Floats values) {
   const auto bits = Words32::Vec(values);
   const auto is_nan = _mm256_cmp_ps(values, values, _CMP_UNORD_Q);
-  const auto rounded = _mm256_blendv_ps(__m256(bits + 0x7fff + (bits >> 16 & 1)), __m256(bits | 0x400000), is_nan);
+  const auto rounded =
+      _mm256_blendv_ps(__m256(bits + 0x7fff + (bits >> 16 & 1)), __m256(bits | 0x400000), is_nan);
   const __m256i upper = _mm256_srli_epi32(__m256i(rounded), 16);
-  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256(upper, 1)));
+  return Halves(
+      _mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256(upper, 1)));
 }
 
-MESHMUL_INLINE Shorts widen_signed(Bytes bytes) { return Shorts(_mm256_cvtepi8_epi16(__m128i(bytes))); }
-MESHMUL_INLINE Shorts widen_unsigned(Bytes bytes) { return Shorts(_mm256_cvtepu8_epi16(__m128i(bytes))); }
+MESHMUL_INLINE Shorts widen_signed(Bytes bytes) {
+  return Shorts(_mm256_cvtepi8_epi16(__m128i(bytes)));
+}
+MESHMUL_INLINE Shorts widen_unsigned(Bytes bytes) {
+  return Shorts(_mm256_cvtepu8_epi16(__m128i(bytes)));
+}
 
 constexpr Converter converters[] = {
     {DType::f16, DType::f32, convert<Halves, Floats, 8, Avx2<float>::widen<DType::f16>>},
@@ -144,8 +150,11 @@ constexpr Converter converters[] = {
 
 }  // namespace
 
-extern constinit const KernelSet avx2_set = {
-    .isa = "avx2", .features = feature::avx2, .has_run_on_hardware = true, .kernels = kernels,
-    .packers = packers, .converters = converters};
+extern constinit const KernelSet avx2_set = {.isa = "avx2",
+                                             .features = feature::avx2,
+                                             .has_run_on_hardware = true,
+                                             .kernels = kernels,
+                                             .packers = packers,
+                                             .converters = converters};
 
 }  // namespace meshmul::cpu

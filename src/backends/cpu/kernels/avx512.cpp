@@ -39,7 +39,9 @@ constexpr KernelInfo kernels[] = {
 
 }  // namespace
 
-extern constinit const KernelSet avx512_set = {
-    .isa = "avx512", .features = feature::avx2 | feature::avx512, .has_run_on_hardware = false, .kernels = kernels};
+extern constinit const KernelSet avx512_set = {.isa = "avx512",
+                                               .features = feature::avx2 | feature::avx512,
+                                               .has_run_on_hardware = false,
+                                               .kernels = kernels};
 
 }  // namespace meshmul::cpu

@@ -41,7 +41,8 @@ struct Avx512 : Simd<T, 64> {
     if constexpr (Type == DType::f16) {
       return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves));
     } else {
-      return Vec(Vector<std::uint32_t, 64>(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(halves))) << 16);
+      return Vec(Vector<std::uint32_t, 64>(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(halves)))
+                 << 16);
     }
   }
 };

@@ -11,7 +11,8 @@ struct Bytes : InterleavedOp<Avx512<std::uint32_t>, AType, BType, DType::i32> {
   using Vec = Vector<std::uint32_t, 64>;
   MESHMUL_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) {
     constexpr bool a_first = AType == DType::u8;
-    return Vec(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a_first ? a : b), __m512i(a_first ? b : a)));
+    return Vec(
+        _mm512_dpbusd_epi32(__m512i(sum), __m512i(a_first ? a : b), __m512i(a_first ? b : a)));
   }
 };
 
@@ -23,7 +24,9 @@ constexpr KernelInfo kernels[] = {
 }  // namespace
 
 extern constinit const KernelSet avx512_vnni_set = {
-    .isa = "avx512", .features = feature::avx2 | feature::avx512 | feature::avx512_vnni,
-    .has_run_on_hardware = false, .kernels = kernels};
+    .isa = "avx512",
+    .features = feature::avx2 | feature::avx512 | feature::avx512_vnni,
+    .has_run_on_hardware = false,
+    .kernels = kernels};
 
 }  // namespace meshmul::cpu

@@ -11,7 +11,8 @@ struct Bytes : InterleavedOp<Avx2<std::uint32_t>, AType, BType, DType::i32> {
   using Vec = Vector<std::uint32_t, 32>;
   MESHMUL_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) {
     constexpr bool a_first = AType == DType::u8;
-    return Vec(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(a_first ? a : b), __m256i(a_first ? b : a)));
+    return Vec(
+        _mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(a_first ? a : b), __m256i(a_first ? b : a)));
   }
 };
 
@@ -22,7 +23,9 @@ constexpr KernelInfo kernels[] = {
 
 }  // namespace
 
-extern constinit const KernelSet avx_vnni_set = {
-    .isa = "avxvnni", .features = feature::avx2 | feature::avx_vnni, .has_run_on_hardware = false, .kernels = kernels};
+extern constinit const KernelSet avx_vnni_set = {.isa = "avxvnni",
+                                                 .features = feature::avx2 | feature::avx_vnni,
+                                                 .has_run_on_hardware = false,
+                                                 .kernels = kernels};
 
 }  // namespace meshmul::cpu

@@ -16,7 +16,8 @@ class DotTile {
   /// Computes the tile at (row, column) of one block, with as many rows as are left.
   static void run(const BlockArgs& args, int64_t block, int64_t row, int64_t column) {
     if constexpr (Rows > 1) {
-      if (args.rows - row < Rows) return DotTile<Op, Rows - 1, Columns>::run(args, block, row, column);
+      if (args.rows - row < Rows)
+        return DotTile<Op, Rows - 1, Columns>::run(args, block, row, column);
     }
     if constexpr (Columns > 1) {
       if (args.columns - column < Columns) {
@@ -35,7 +36,8 @@ class DotTile {
       for (int j = 0; j < Columns; ++j) sums[i][j] = Vec{};
     }
     MESHMUL_UNROLL
-    for (int j = 0; j < Columns; ++j) b[j] = args.b + block * args.b_next + (column + j) * args.b_panel;
+    for (int j = 0; j < Columns; ++j)
+      b[j] = args.b + block * args.b_next + (column + j) * args.b_panel;
 
     int64_t k = 0;
     for (; k + S::lanes <= args.depth; k += S::lanes) step<false>(sums, a, b, k, S::lanes);
@@ -47,7 +49,8 @@ class DotTile {
                 (args.c_rows != nullptr ? args.c_rows[row + i] : (row + i) * args.c_row);
       MESHMUL_UNROLL
       for (int j = 0; j < Columns; ++j) {
-        byte* to = c + (args.c_columns != nullptr ? args.c_columns[column + j] : (column + j) * Op::word);
+        byte* to =
+            c + (args.c_columns != nullptr ? args.c_columns[column + j] : (column + j) * Op::word);
         const Scalar value = S::scalar(args.alpha) * S::sum(sums[i][j]);
         write(to, args.beta != 0 ? value + S::scalar(args.beta) * read<Scalar>(to) : value);
       }
@@ -62,7 +65,8 @@ class DotTile {
     Vec rows[Rows];
     MESHMUL_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      rows[i] = Partial ? S::load_masked(a[i] + k * Op::word, mask) : read<Vec>(a[i] + k * Op::word);
+      rows[i] =
+          Partial ? S::load_masked(a[i] + k * Op::word, mask) : read<Vec>(a[i] + k * Op::word);
     }
     MESHMUL_UNROLL
     for (int j = 0; j < Columns; ++j) {
@@ -89,10 +93,19 @@ void multiply_dot(const BlockArgs& args) {
 /// The table entry for a tile of `Rows` by `Columns` dot products.
 template <class Op, int Rows, int Columns>
 consteval KernelInfo dot_kernel(const char* name) {
-  return {.name = name, .form = Form::dot, .a_type = Op::a_type, .b_type = Op::b_type,
-          .c_type = Op::c_type, .rows = Rows, .columns = Columns, .lanes = Op::Sums::lanes,
-          .panel = 1, .interleave = 1, .instructions = Op::instructions,
-          .run = multiply_dot<Op, Rows, Columns>, .spin = nullptr};
+  return {.name = name,
+          .form = Form::dot,
+          .a_type = Op::a_type,
+          .b_type = Op::b_type,
+          .c_type = Op::c_type,
+          .rows = Rows,
+          .columns = Columns,
+          .lanes = Op::Sums::lanes,
+          .panel = 1,
+          .interleave = 1,
+          .instructions = Op::instructions,
+          .run = multiply_dot<Op, Rows, Columns>,
+          .spin = nullptr};
 }
 
 }  // namespace

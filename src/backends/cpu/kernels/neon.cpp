@@ -48,11 +48,13 @@ constexpr KernelInfo kernels[] = {
 };
 
 void widen_f16(void* to, const void* from, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) static_cast<float*>(to)[i] = static_cast<const __fp16*>(from)[i];
+  for (int64_t i = 0; i < count; ++i)
+    static_cast<float*>(to)[i] = static_cast<const __fp16*>(from)[i];
 }
 
 void narrow_to_f16(void* to, const void* from, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) static_cast<__fp16*>(to)[i] = static_cast<const float*>(from)[i];
+  for (int64_t i = 0; i < count; ++i)
+    static_cast<__fp16*>(to)[i] = static_cast<const float*>(from)[i];
 }
 
 constexpr Converter converters[] = {{DType::f16, DType::f32, widen_f16},
@@ -60,7 +62,10 @@ constexpr Converter converters[] = {{DType::f16, DType::f32, widen_f16},
 
 }  // namespace
 
-extern constinit const KernelSet neon_set = {
-    .isa = "neon", .features = feature::neon, .has_run_on_hardware = false, .kernels = kernels, .converters = converters};
+extern constinit const KernelSet neon_set = {.isa = "neon",
+                                             .features = feature::neon,
+                                             .has_run_on_hardware = false,
+                                             .kernels = kernels,
+                                             .converters = converters};
 
 }  // namespace meshmul::cpu

@@ -25,7 +25,9 @@ constexpr KernelInfo kernels[] = {
 
 }  // namespace
 
-extern constinit const KernelSet neon_dot_set = {
-    .isa = "neon", .features = feature::neon | feature::neon_dot, .has_run_on_hardware = false, .kernels = kernels};
+extern constinit const KernelSet neon_dot_set = {.isa = "neon",
+                                                 .features = feature::neon | feature::neon_dot,
+                                                 .has_run_on_hardware = false,
+                                                 .kernels = kernels};
 
 }  // namespace meshmul::cpu

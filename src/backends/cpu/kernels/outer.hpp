@@ -67,7 +67,8 @@ class Tile {
     if (column + Vectors * S::lanes > args.columns) return;
     MESHMUL_UNROLL
     for (int j = 0; j < Vectors; ++j) {
-      const int64_t offset = column_offset(args, column + j * S::lanes) + (j > 0 ? S::bytes - 1 : 0);
+      const int64_t offset =
+          column_offset(args, column + j * S::lanes) + (j > 0 ? S::bytes - 1 : 0);
       MESHMUL_UNROLL
       for (int i = 0; i < Rows; ++i) __builtin_prefetch(c[i] + offset, 1);
     }
@@ -126,7 +127,8 @@ class Tile {
     const int64_t b_step = args.b_step;
     int64_t left = args.depth;
     const byte* const* lines = sweep.lines;
-    const byte* const* const lines_end = lines + lesser(sweep.lines_per_tile, sweep.lines_end - lines);
+    const byte* const* const lines_end =
+        lines + lesser(sweep.lines_per_tile, sweep.lines_end - lines);
     for (; left >= unroll; left -= unroll) {
       if (lines < lines_end) {
         MESHMUL_UNROLL
@@ -151,7 +153,8 @@ class Tile {
                                     byte* const* c, int64_t c_at, int64_t column, int last_lanes) {
     int64_t offsets[Vectors];
     MESHMUL_UNROLL
-    for (int j = 0; j < Vectors; ++j) offsets[j] = c_at + column_offset(args, column + j * S::lanes);
+    for (int j = 0; j < Vectors; ++j)
+      offsets[j] = c_at + column_offset(args, column + j * S::lanes);
     if (args.alpha != 1) {
       const Vec alpha = S::splat(S::scalar(args.alpha));
       MESHMUL_UNROLL
@@ -167,7 +170,8 @@ class Tile {
         MESHMUL_UNROLL
         for (int j = 0; j < Vectors; ++j) {
           const byte* from = c[i] + offsets[j];
-          const Vec old = is_partial(j) ? S::load_masked(from, S::first(last_lanes)) : read<Vec>(from);
+          const Vec old =
+              is_partial(j) ? S::load_masked(from, S::first(last_lanes)) : read<Vec>(from);
           sums[i][j] = S::multiply_add(beta, old, sums[i][j]);
         }
       }
@@ -197,7 +201,7 @@ struct Tiles {
 
   template <int R, int V>
   consteval void fill() {
-    by_shape[R - 1][V] = Tile<Op, R, V == 0 ? Vectors : V, V != 0>::run;
+    by_shape[R - 1][V] = Tile < Op, R, V == 0 ? Vectors : V, V != 0 > ::run;
     if constexpr (V > 0) {
       fill<R, V - 1>();
     } else if constexpr (R > 1) {
@@ -215,11 +219,21 @@ void multiply_outer(const BlockArgs& args) {
   const int rest = static_cast<int>(args.columns % width);
   const int rest_vectors = (rest + lanes - 1) / lanes;
 
-  Sweep sweep = {.a = args.a, .b = args.b, .c = args.c, .row = 0, .column = 0, .count = args.count,
-                 .a_next = args.a_next, .b_next = args.b_next, .c_next = args.c_next, .column_next = 0,
+  Sweep sweep = {.a = args.a,
+                 .b = args.b,
+                 .c = args.c,
+                 .row = 0,
+                 .column = 0,
+                 .count = args.count,
+                 .a_next = args.a_next,
+                 .b_next = args.b_next,
+                 .c_next = args.c_next,
+                 .column_next = 0,
                  .last_lanes = rest == 0 ? lanes : rest - (rest_vectors - 1) * lanes,
-                 .lines = args.lines, .lines_end = args.lines + args.line_count,
-                 .lines_per_tile = args.line_count, .a_bytes_per_tile = 0};
+                 .lines = args.lines,
+                 .lines_end = args.lines + args.line_count,
+                 .lines_per_tile = args.line_count,
+                 .a_bytes_per_tile = 0};
   if (args.rows <= Rows && args.columns <= width) {
     tiles.by_shape[args.rows - 1][rest_vectors](args, sweep);
     return;
@@ -268,10 +282,19 @@ void multiply_outer(const BlockArgs& args) {
 template <class Op, int Rows, int Vectors>
 consteval KernelInfo outer_kernel(const char* name) {
   constexpr int lanes = Op::Sums::lanes;
-  return {.name = name, .form = Form::outer, .a_type = Op::a_type, .b_type = Op::b_type,
-          .c_type = Op::c_type, .rows = Rows, .columns = Vectors * lanes, .lanes = lanes,
-          .panel = Vectors * lanes, .interleave = Op::interleave, .instructions = Op::instructions,
-          .run = multiply_outer<Op, Rows, Vectors>, .spin = spin<Op, Rows * Vectors>};
+  return {.name = name,
+          .form = Form::outer,
+          .a_type = Op::a_type,
+          .b_type = Op::b_type,
+          .c_type = Op::c_type,
+          .rows = Rows,
+          .columns = Vectors * lanes,
+          .lanes = lanes,
+          .panel = Vectors * lanes,
+          .interleave = Op::interleave,
+          .instructions = Op::instructions,
+          .run = multiply_outer<Op, Rows, Vectors>,
+          .spin = spin<Op, Rows * Vectors>};
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ class Pack {
       }
     } else {
       for (int64_t k = 0; k < args.depth.count; k += square_depth) {
-        for (Strip strip; strip.lane < args.lanes.count; strip.advance(args)) move_square(args, strip, k);
+        for (Strip strip; strip.lane < args.lanes.count; strip.advance(args))
+          move_square(args, strip, k);
       }
     }
   }
@@ -70,14 +71,17 @@ class Pack {
     } else if (along_depth) {
       const byte* from = args.source + depth_offsets[0];
       MESHMUL_UNROLL
-      for (int i = 0; i < side; ++i) square[i] = read<Vec>(from + lane_offsets[lesser(i, lanes - 1)]);
+      for (int i = 0; i < side; ++i)
+        square[i] = read<Vec>(from + lane_offsets[lesser(i, lanes - 1)]);
       if (!AsRows) Words::transpose(square);
     } else if (!AsRows && Interleave == 1 && along_lanes) {
       const byte* from = args.source + lane_offsets[0];
-      for (int64_t i = 0; i < depth; ++i) write(to + i * word_step, read<Vec>(from + depth_offsets[i]));
+      for (int64_t i = 0; i < depth; ++i)
+        write(to + i * word_step, read<Vec>(from + depth_offsets[i]));
       return;
     } else {
-      return move_elements(to, lane_step, word_step, args.source, lane_offsets, lanes, depth_offsets, depth);
+      return move_elements(to, lane_step, word_step, args.source, lane_offsets, lanes,
+                           depth_offsets, depth);
     }
     MESHMUL_UNROLL
     for (int i = 0; i < side; ++i) write(to + i * (AsRows ? lane_step : word_step), square[i]);
@@ -90,7 +94,8 @@ class Pack {
       Vec words = {};
       MESHMUL_UNROLL
       for (int i = 0; i < Interleave; ++i) {
-        words |= Words::template spread<ElementSize>(from + depth_offsets[i]) << (8 * ElementSize * i);
+        words |= Words::template spread<ElementSize>(from + depth_offsets[i])
+                 << (8 * ElementSize * i);
       }
       return words;
     }
@@ -108,7 +113,8 @@ class Pack {
       if (k < depth) {
         const byte* from = source + depth_offsets[k];
         MESHMUL_UNROLL
-        for (int i = 0; i < side; ++i) __builtin_memcpy(elements + i * lane_step, from + offsets[i], ElementSize);
+        for (int i = 0; i < side; ++i)
+          __builtin_memcpy(elements + i * lane_step, from + offsets[i], ElementSize);
       } else {
         for (int i = 0; i < side; ++i) __builtin_memset(elements + i * lane_step, 0, ElementSize);
       }
@@ -118,7 +124,8 @@ class Pack {
 
 template <class Words, int ElementSize, int Interleave = 1>
 consteval Packer packer() {
-  return {.element_size = ElementSize, .interleave = Interleave,
+  return {.element_size = ElementSize,
+          .interleave = Interleave,
           .as_panels = Pack<Words, ElementSize, Interleave, false>::run,
           .as_rows = Pack<Words, ElementSize, Interleave, true>::run};
 }

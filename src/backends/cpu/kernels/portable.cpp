@@ -68,7 +68,10 @@ constexpr Packer packers[] = {
 
 }  // namespace
 
-extern constinit const KernelSet portable_set = {
-    .isa = "portable", .features = 0, .has_run_on_hardware = true, .kernels = kernels, .packers = packers};
+extern constinit const KernelSet portable_set = {.isa = "portable",
+                                                 .features = 0,
+                                                 .has_run_on_hardware = true,
+                                                 .kernels = kernels,
+                                                 .packers = packers};
 
 }  // namespace meshmul::cpu

@@ -85,7 +85,8 @@ struct Simd {
     } else {
       using Half = Simd<T, Bytes / 2>;
       const auto* halves = reinterpret_cast<const byte*>(&value);
-      return Half::sum(read<typename Half::Vec>(halves) + read<typename Half::Vec>(halves + Bytes / 2));
+      return Half::sum(read<typename Half::Vec>(halves) +
+                       read<typename Half::Vec>(halves + Bytes / 2));
     }
   }
 };
@@ -105,7 +106,9 @@ struct PlainOp {
   MESHMUL_INLINE static Vec load_b(const byte* from, typename S::Mask mask, int /*count*/) {
     return S::load_masked(from, mask);
   }
-  MESHMUL_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) { return S::multiply_add(a, b, sum); }
+  MESHMUL_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) {
+    return S::multiply_add(a, b, sum);
+  }
 };
 
 /// f32 times a 16-bit B that is widened as it is loaded, by `S::widen<BType>`.
@@ -153,7 +156,8 @@ double spin(int64_t steps) {
   using S = typename Op::Sums;
   // Values that change every step and stay finite, since a core's clock depends on its data.
   typename S::Vec sums[Chains];
-  for (int i = 0; i < Chains; ++i) sums[i] = S::splat(S::scalar(static_cast<double>(steps % 7 + i)));
+  for (int i = 0; i < Chains; ++i)
+    sums[i] = S::splat(S::scalar(static_cast<double>(steps % 7 + i)));
   const auto a = S::splat(S::scalar(-0.999999));
   const auto b = S::splat(S::scalar(static_cast<double>(steps % 5) + 1.2345));
   for (int64_t step = 0; step < steps; ++step) {

@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.22)
+project(meshmul VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Matrix products and tensor contractions")
+
+option(MESHMUL_BUILD_COMMAND "Build the meshmul command" ON)
+option(MESHMUL_BUILD_PYTHON "Build the Python extension" OFF)
+option(MESHMUL_BUILD_TESTS "Build the tests" OFF)
+option(MESHMUL_WARNINGS_AS_ERRORS "Stop on any compiler warning" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+endif()
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The build folder is laid out as an installation is, and both work from any prefix.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_BINDIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set(CMAKE_INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}")
+
+# Only the kernels fuse multiplies with adds, so that results do not depend on the compiler.
+add_compile_options(-Wall -Wextra -ffp-contract=off $<$<BOOL:${MESHMUL_WARNINGS_AS_ERRORS}>:-Werror>)
+
+include(cmake/layers.cmake)
+add_subdirectory(src)
+include(cmake/install.cmake)
+
+if(MESHMUL_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(MESHMUL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,42 @@
+// What this build can do on this machine.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "meshmul/dtype.hpp"
+
+namespace meshmul {
+
+/// Such as "0.1.0".
+MESHMUL_API std::string_view version();
+
+struct CpuInfo {
+  std::string name;
+  /// The widest instruction set that the CPU has, and the one in use after MESHMUL_ISA.
+  std::string best_isa, isa;
+  /// Bytes: one thread's share of the first two cache levels, and all of the third.
+  std::int64_t l1 = 0, l2 = 0, l3 = 0;
+};
+
+MESHMUL_API CpuInfo cpu_info();
+
+struct KernelDescription {
+  std::string name, platform, isa;
+  DType lhs, rhs, accumulator;
+  /// Whether products on this machine may use it.
+  bool usable;
+  /// False if it has only been tested under emulation or on a model of its instructions.
+  bool has_run_on_hardware;
+};
+
+/// Every kernel in this build, the widest instructions first.
+MESHMUL_API std::vector<KernelDescription> kernels();
+
+/// Measures the best rate, in flop/s, at which `get_num_threads()` cores multiply and add f32 or
+/// f64 in registers. Takes about `seconds`. Throws TypeError for other types.
+MESHMUL_API double measure_cpu_peak(DType type, double seconds = 0.2);
+
+}  // namespace meshmul

@@ -1,0 +1,11 @@
+// All of meshmul.
+#pragma once
+
+#include "meshmul/array.hpp"
+#include "meshmul/device.hpp"
+#include "meshmul/dtype.hpp"
+#include "meshmul/error.hpp"
+#include "meshmul/info.hpp"
+#include "meshmul/options.hpp"
+#include "meshmul/products.hpp"
+#include "meshmul/view.hpp"

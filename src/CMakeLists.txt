@@ -1,0 +1,73 @@
+# meshmul_kernels(FILE flags...) adds one instruction set's file. No other file gets its flags.
+macro(meshmul_kernels file)
+  list(APPEND kernel_sources backends/cpu/kernels/${file}.cpp)
+  set_source_files_properties(backends/cpu/kernels/${file}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endmacro()
+
+meshmul_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  meshmul_kernels(avx2 ${avx2})
+  meshmul_kernels(avx_vnni ${avx2} -mavxvnni)
+  meshmul_kernels(avx512 ${avx512})
+  meshmul_kernels(avx512_vnni ${avx512} -mavx512vnni)
+  meshmul_kernels(avx512_bf16 ${avx512} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  meshmul_kernels(neon)
+  meshmul_kernels(neon_dot -march=armv8.2-a+dotprod)
+endif()
+
+meshmul_layer(base)
+meshmul_layer(layout USES base)
+meshmul_layer(contraction USES layout)
+meshmul_layer(device USES contraction)
+meshmul_layer(backends/cpu USES device SOURCES ${kernel_sources})
+meshmul_layer(backends/reference USES device)
+meshmul_layer(measure USES device)
+meshmul_layer(runtime USES device)
+meshmul_layer(api USES runtime backends/cpu)
+meshmul_layer(bench USES api measure)
+target_compile_definitions(meshmul_api PRIVATE MESHMUL_VERSION="${PROJECT_VERSION}")
+# Only the tests use the oracle.
+set_target_properties(meshmul_backends_reference PROPERTIES EXCLUDE_FROM_ALL ON)
+
+set(engine meshmul_base meshmul_layout meshmul_contraction meshmul_device meshmul_backends_cpu
+           meshmul_measure meshmul_runtime meshmul_api meshmul_bench)
+set(MESHMUL_ENGINE_LAYERS ${engine} PARENT_SCOPE)
+
+add_library(meshmul SHARED)
+add_library(meshmul::meshmul ALIAS meshmul)
+target_link_libraries(meshmul PRIVATE ${engine} Threads::Threads)
+target_include_directories(meshmul PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(meshmul PUBLIC cxx_std_20)
+# The pool's threads outlive any dlclose, so the library stays loaded.
+target_link_options(meshmul PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+
+# The clients see the public headers, and no more of the engine.
+add_library(meshmul_blas SHARED blas/gemm.cpp)
+add_library(meshmul::blas ALIAS meshmul_blas)
+set_target_properties(meshmul_blas PROPERTIES EXPORT_NAME blas)
+target_link_libraries(meshmul_blas PRIVATE meshmul)
+target_link_options(meshmul_blas PRIVATE
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/blas/exports.map)
+
+if(MESHMUL_BUILD_COMMAND)
+  include(${PROJECT_SOURCE_DIR}/cmake/command_dependencies.cmake)
+  list(JOIN MESHMUL_MISSING_PACKAGES ", " missing)
+  set(MESHMUL_MISSING_PACKAGES "${missing}" PARENT_SCOPE)
+  if(missing)
+    message(WARNING "The meshmul command is left out: ${missing} could be neither found nor "
+            "downloaded. On Debian or Ubuntu: apt install libcli11-dev libfmt-dev nlohmann-json3-dev")
+  else()
+    meshmul_layer(cli USES base)
+    target_link_libraries(meshmul_cli PUBLIC meshmul_command_dependencies)
+    # Its speed is the library's, and its templates are slow to optimise.
+    target_compile_options(meshmul_cli PRIVATE $<$<CONFIG:Release>:-O1>)
+    add_executable(meshmul_command)
+    set_target_properties(meshmul_command PROPERTIES OUTPUT_NAME meshmul)
+    target_link_libraries(meshmul_command PRIVATE meshmul_cli meshmul ${CMAKE_DL_LIBS})
+  endif()
+endif()

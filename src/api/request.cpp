@@ -1,0 +1,166 @@
+#include "api/request.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "api/platforms.hpp"
+#include "base/dtypes.hpp"
+#include "base/per_thread.hpp"
+#include "base/text.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul {
+namespace {
+
+std::string_view name_of(Operation operation) {
+  constexpr std::array names = {"matmul", "dot", "tensordot", "dot_general", "einsum"};
+  return names.at(static_cast<size_t>(operation));
+}
+
+Equation equation_of(const Request& request) {
+  std::vector<Shape> shapes;
+  for (const Operand operand : request.operands) shapes.push_back(shape_of(view_of(operand)));
+  switch (request.operation) {
+    case Operation::matmul: return matmul_equation(shapes[0], shapes[1]);
+    case Operation::dot: return dot_equation(shapes[0], shapes[1]);
+    case Operation::tensordot:
+      return tensordot_equation(shapes[0], shapes[1], request.axes->lhs_contracting,
+                                request.axes->rhs_contracting);
+    case Operation::dot_general: return dot_general_equation(shapes[0], shapes[1], *request.axes);
+    case Operation::einsum: break;
+  }
+  return einsum_equation(request.spec, shapes);
+}
+
+void check_options(std::string_view operation, const Options& options, size_t operands) {
+  for (const int64_t size : {options.blocksize_m, options.blocksize_k, options.blocksize_n}) {
+    if (size < 0) throw ValueError(concat(operation, ": a block size cannot be ", size));
+  }
+  if ((options.conjugate_lhs || options.conjugate_rhs) && operands != 2) {
+    throw ValueError(
+        concat(operation, ": conjugate_lhs and conjugate_rhs need two operands, not ", operands));
+  }
+}
+
+void check_factor(std::string_view operation, std::string_view name, std::complex<double> factor,
+                  DType result) {
+  const double value = factor.real();
+  const bool is_whole = value == std::trunc(value) && std::fabs(value) < 0x1p63;
+  const char* needed = nullptr;
+  if (result == DType::boolean && value != 0 && value != 1) needed = "0 or 1";
+  if (is_integer(result) && !is_whole) needed = "a whole number below 2^63";
+  if (!is_complex(result) && factor.imag() != 0) needed = "real";
+  if (needed != nullptr)
+    throw ValueError(
+        concat(operation, ": ", name, " must be ", needed, " for a result of type ", result));
+}
+
+/// Remembers plans by everything that shaped them. Each key has a few places that it may take, and
+/// a new plan replaces the one of those that was used least recently.
+class PlanCache {
+ public:
+  const PlanState& find(const Request& request) {
+    write_key(request);
+    std::uint64_t hash = 0;
+    for (const int64_t word : key_)
+      hash = (hash << 7 | hash >> 57) + static_cast<std::uint64_t>(word);
+    auto& places = sets_[(hash * 0x9e3779b97f4a7c15 >> 32) % sets_.size()];
+    Entry* oldest = places.data();
+    for (Entry& entry : places) {
+      if (entry.key == key_) {
+        entry.last_use = ++clock_;
+        return *entry.plan;
+      }
+      if (entry.last_use < oldest->last_use) oldest = &entry;
+    }
+    *oldest = {key_, make_plan(request), ++clock_};
+    return *oldest->plan;
+  }
+
+ private:
+  struct Entry {
+    std::vector<int64_t> key;
+    std::shared_ptr<const PlanState> plan;
+    std::uint64_t last_use = 0;
+  };
+
+  void write_key(const Request& request) {
+    const Options& options = request.options;
+    const int64_t type =
+        options.preferred_element_type ? static_cast<int>(*options.preferred_element_type) + 1 : 0;
+    int64_t flags = static_cast<int64_t>(request.operands.size());
+    for (const int64_t field : {type, int64_t(request.operation), int64_t(options.precision),
+                                int64_t(options.conjugate_lhs), int64_t(options.conjugate_rhs),
+                                int64_t(request.scaled), int64_t(request.out != nullptr)}) {
+      flags = flags << 5 | field;
+    }
+    key_.assign({flags, options.blocksize_m, options.blocksize_k, options.blocksize_n});
+    for (const Operand operand : request.operands) add(view_of(operand));
+    if (request.out != nullptr) add(*request.out);
+    if (const DotDimensionNumbers* axes = request.axes) {
+      for (const Dims* dims :
+           {&axes->lhs_contracting, &axes->rhs_contracting, &axes->lhs_batch, &axes->rhs_batch}) {
+        key_.push_back(static_cast<int64_t>(dims->size()));
+        key_.insert(key_.end(), dims->begin(), dims->end());
+      }
+    }
+    key_.insert(key_.end(), request.spec.begin(), request.spec.end());
+  }
+
+  void add(const ConstView& view) {
+    key_.push_back(view.ndim() << 8 | static_cast<int>(view.dtype()));
+    for (const int64_t extent : view.shape()) key_.push_back(extent);
+    for (const int64_t stride : view.strides()) key_.push_back(stride);
+  }
+
+  std::vector<int64_t> key_;
+  std::array<std::array<Entry, 4>, 128> sets_;
+  std::uint64_t clock_ = 0;
+};
+
+}  // namespace
+
+void PlanState::run(std::span<const void* const> operands, void* out,
+                    const Scaling& scaling) const {
+  if (!is_inexact(result.dtype) || scaling.alpha.imag() != 0 || scaling.beta.imag() != 0) {
+    check_factor(name_of(operation), "alpha", scaling.alpha, result.dtype);
+    check_factor(name_of(operation), "beta", scaling.beta, result.dtype);
+  }
+  program.run(operands, out, scaling);
+}
+
+std::shared_ptr<const PlanState> make_plan(const Request& request) {
+  const std::string_view operation = name_of(request.operation);
+  check_options(operation, request.options, request.operands.size());
+  const Equation equation = equation_of(request);
+
+  std::vector<Strided> operands;
+  std::vector<Footprint> footprints;
+  DType promoted = DType::boolean;
+  for (const Operand operand : request.operands) {
+    operands.push_back(strided(view_of(operand)));
+    footprints.emplace_back(view_of(operand));
+    promoted = promote_types(promoted, operands.back().dtype);
+  }
+  const ConstView* out = request.out;
+  Shape result = {result_type(operation, promoted, request.options.preferred_element_type,
+                              out != nullptr ? std::optional(out->dtype()) : std::nullopt),
+                  equation.output_dims()};
+  if (out != nullptr) check_out(operation, *out, result.dims);
+  checked_size(result.dims);
+  const Strided output = {result.dtype, result.dims,
+                          out != nullptr ? out->strides() : row_major_strides(result.dims)};
+  Program program(*host_device().backend,
+                  steps_for(equation, operands, output, request.options, request.scaled),
+                  std::move(footprints),
+                  out != nullptr ? std::optional(Footprint(*out)) : std::nullopt);
+  return std::make_shared<PlanState>(
+      PlanState{request.operation, std::move(result), std::move(program)});
+}
+
+const PlanState& cached_plan(const Request& request) {
+  return per_thread<PlanCache>().find(request);
+}
+
+}  // namespace meshmul

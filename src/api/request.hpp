@@ -1,0 +1,39 @@
+// One call of a product: from its arguments to a prepared plan, which later calls find again.
+#pragma once
+
+#include <span>
+
+#include "meshmul/products.hpp"
+#include "runtime/program.hpp"
+
+namespace meshmul {
+
+enum class Operation : std::uint8_t { matmul, dot, tensordot, dot_general, einsum };
+
+/// Everything about a call but its data.
+struct Request {
+  Operation operation;
+  std::span<const Operand> operands;
+  const Options& options;
+  const DotDimensionNumbers* axes = nullptr;  ///< for tensordot and dot_general
+  std::string_view spec = {};                 ///< for einsum
+  const ConstView* out = nullptr;
+  bool scaled = false;  ///< whether alpha and beta may be other than 1 and 0
+};
+
+struct PlanState {
+  Operation operation;
+  Shape result;
+  Program program;
+
+  /// Throws ValueError for factors that the result's type cannot apply.
+  void run(std::span<const void* const> operands, void* out, const Scaling& scaling) const;
+};
+
+/// Checks the request and prepares it.
+std::shared_ptr<const PlanState> make_plan(const Request& request);
+
+/// The same, from this thread's bounded cache. Valid until this thread's next call.
+const PlanState& cached_plan(const Request& request);
+
+}  // namespace meshmul

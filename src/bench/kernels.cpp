@@ -1,0 +1,99 @@
+// Kernels that run in this process.
+#include <algorithm>
+
+#include "api/platforms.hpp"
+#include "bench/problem.hpp"
+#include "measure/timing.hpp"
+#include "meshmul/meshmul.hpp"
+
+namespace meshmul::bench {
+namespace {
+
+/// Pushes the arrays out of every core's caches, by summing other memory on all of them.
+class CacheFlusher {
+ public:
+  void flush() {
+    if (filler_.empty())
+      filler_.assign(std::clamp<int64_t>(2 * cpu_info().l3, 32 << 20, 512 << 20) / sizeof(float),
+                     1);
+    constexpr int64_t row = 4096;
+    einsum("ij->i", {ConstView(filler_.data(), {static_cast<int64_t>(filler_.size()) / row, row})});
+  }
+
+ private:
+  std::vector<float> filler_;
+};
+
+class LocalTrial final : public Trial {
+ public:
+  LocalTrial(Data& data, std::function<void()> call) : data_(data), call_(std::move(call)) {}
+
+  double checked_call() override {
+    data_.spoil_result();
+    const double seconds = measure::seconds_of(call_);
+    if (const auto fault = data_.check_result()) throw Error(*fault);
+    return seconds;
+  }
+
+  double time(int64_t calls, bool cold) override {
+    if (!cold) {
+      return measure::seconds_of([&] {
+        for (int64_t i = 0; i < calls; ++i) call_();
+      });
+    }
+    double seconds = 0;
+    for (int64_t i = 0; i < calls; ++i) {
+      flusher_.flush();
+      seconds += measure::seconds_of(call_);
+    }
+    return seconds;
+  }
+
+ private:
+  Data& data_;
+  std::function<void()> call_;
+  CacheFlusher flusher_;
+};
+
+std::function<void()> prepare_public_call(const Problem& problem, const Arrays& arrays) {
+  const Options options = {.precision = problem.precision};
+  if (problem.spec.empty())
+    return [&arrays, options] { matmul(arrays.lhs, arrays.rhs, arrays.out, {}, options); };
+  return [&, options] { einsum(problem.spec, {arrays.lhs, arrays.rhs}, arrays.out, {}, options); };
+}
+
+/// The best guess among the configs of one entry in the kernel table.
+std::function<void()> prepare_table_entry(const std::string& name, const Problem& problem,
+                                          const Arrays& arrays) {
+  backend::Device& device = *host_device().backend;
+  const Contraction contraction = geometry_of(problem).contraction;
+  for (const backend::Config& config : device.candidates(contraction)) {
+    if (config.kernel != name) continue;
+    return [&arrays, kernel = std::shared_ptr(device.prepare(contraction, config))] {
+      kernel->launch({arrays.lhs.data(), arrays.rhs.data(), arrays.out.data()});
+    };
+  }
+  return {};
+}
+
+}  // namespace
+
+Kernel local_kernel(std::string name, std::string group, std::string kind, Prepare prepare) {
+  return {std::move(name), std::move(group), std::move(kind),
+          [prepare = std::move(prepare)](Data& data) -> std::unique_ptr<Trial> {
+            std::function<void()> call = prepare(data.problem(), data.arrays());
+            return call ? std::make_unique<LocalTrial>(data, std::move(call)) : nullptr;
+          }};
+}
+
+std::vector<Kernel> builtin_kernels() {
+  std::vector<Kernel> all = {local_kernel("meshmul", "meshmul", "meshmul", prepare_public_call)};
+  for (const KernelDescription& entry : kernels()) {
+    if (!entry.usable) continue;
+    all.push_back(local_kernel(entry.name, "autokernel", "meshmul",
+                               std::bind_front(prepare_table_entry, entry.name)));
+  }
+  return all;
+}
+
+}  // namespace meshmul::bench

@@ -1,0 +1,136 @@
+#include <algorithm>
+#include <cmath>
+
+#include "base/text.hpp"
+#include "measure/random.hpp"
+#include "measure/statistics.hpp"
+#include "meshmul/bench.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul::bench {
+namespace {
+
+/// A kernel in a race. After a failure it has no trial and no times.
+struct Runner {
+  Row row;
+  std::unique_ptr<Trial> trial = nullptr;
+  double call_seconds = 0;  // an estimate
+
+  template <class Work>
+  void attempt(const Work& work) {
+    try {
+      work();
+      if (trial) trial->rest();
+    } catch (const std::exception& error) {
+      row.failure = error.what();
+      row.samples.clear();
+      row.first_call_seconds = 0;
+      trial.reset();
+    }
+  }
+
+  int64_t calls_to_fill(double seconds) const {
+    return static_cast<int64_t>(seconds / std::max(call_seconds, 1e-8));
+  }
+
+  void warm_up(const Settings& settings) {
+    call_seconds = row.first_call_seconds = trial->checked_call();
+    if (settings.warmup > 0) call_seconds = trial->time(settings.warmup, false) / settings.warmup;
+    // A few short calls say little about how long one takes.
+    for (int pass = 0; pass < 2; ++pass) {
+      if (const int64_t calls = calls_to_fill(settings.min_round_seconds / 2); calls > 0) {
+        call_seconds = trial->time(calls, false) / static_cast<double>(calls);
+      }
+    }
+  }
+
+  void run_round(const Settings& settings) {
+    // The kernel before this one has emptied its caches and let its threads fall asleep. That
+    // matters less, the longer a call is.
+    constexpr double long_call_seconds = 0.1;
+    if (call_seconds < long_call_seconds && !settings.cold)
+      trial->time(1 + calls_to_fill(settings.min_round_seconds / 2), false);
+    const int64_t calls = std::max<int64_t>(
+        settings.iters, settings.cold ? 0 : calls_to_fill(settings.min_round_seconds));
+    row.samples.push_back(trial->time(calls, settings.cold) / static_cast<double>(calls));
+  }
+};
+
+void add_ratios(std::vector<Row>& rows) {
+  const Row* best = nullptr;
+  for (const Row& row : rows) {
+    if (row.kind == "reference" && !row.failure &&
+        (best == nullptr || row.seconds().value < best->seconds().value))
+      best = &row;
+  }
+  for (Row& row : rows) {
+    if (best != nullptr && !row.failure)
+      row.ratio = measure::paired_ratio(best->samples, row.samples);
+  }
+}
+
+void check_settings(const Settings& settings) {
+  if (settings.warmup < 0) throw ValueError(concat("warmup cannot be ", settings.warmup));
+  if (settings.iters < 1)
+    throw ValueError(concat("iters must be at least 1, not ", settings.iters));
+  if (settings.rounds < 1)
+    throw ValueError(concat("rounds must be at least 1, not ", settings.rounds));
+  if (!(settings.min_round_seconds >= 0 && settings.min_round_seconds <= 3600)) {
+    throw ValueError(
+        concat("a round must last from 0 to 3600 seconds, not ", settings.min_round_seconds));
+  }
+}
+
+}  // namespace
+
+Estimate Row::seconds() const {
+  if (samples.empty()) return {NAN, NAN, NAN};
+  return {measure::median(samples), measure::quantile(samples, 0.25),
+          measure::quantile(samples, 0.75)};
+}
+
+double Row::flops_per_second() const { return problem.flops() / seconds().value; }
+
+std::vector<Row> race(const std::vector<Kernel>& kernels, const Problem& problem,
+                      const Settings& settings) {
+  check_settings(settings);
+  check_fits(problem);
+  Data data(problem, settings.seed);
+  const double steps = static_cast<double>(kernels.size()) * (settings.rounds + 2.0);
+  double done = 0;
+  const auto goes_on = [&] { return !settings.progress || settings.progress(done++ / steps); };
+
+  std::vector<Runner> runners;
+  for (const Kernel& kernel : kernels) {
+    if (!goes_on()) return {};
+    Runner runner = {{kernel.name, kernel.group, kernel.kind, problem}};
+    runner.attempt([&] {
+      runner.trial = kernel.start(data);
+      if (runner.trial) runner.warm_up(settings);
+    });
+    if (runner.trial || runner.row.failure) runners.push_back(std::move(runner));
+  }
+
+  std::vector<Runner*> order;
+  for (Runner& runner : runners) order.push_back(&runner);
+  measure::Random random(settings.seed);
+  // The last pass checks again, for a kernel that goes wrong only after its first call.
+  for (int round = 0; round <= settings.rounds; ++round) {
+    if (settings.shuffle) random.shuffle(std::span(order));
+    for (Runner* runner : order) {
+      if (!goes_on()) return {};
+      if (!runner->trial) continue;
+      runner->attempt([&] {
+        round < settings.rounds ? runner->run_round(settings) : void(runner->trial->checked_call());
+      });
+    }
+  }
+  if (!goes_on()) return {};
+
+  std::vector<Row> rows;
+  for (Runner& runner : runners) rows.push_back(std::move(runner.row));
+  add_ratios(rows);
+  return rows;
+}
+
+}  // namespace meshmul::bench

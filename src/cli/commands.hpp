@@ -1,0 +1,25 @@
+// The subcommands. Each adds itself to the parser, with a callback that does its work.
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+namespace meshmul::cli {
+
+inline constexpr int exit_wrong_result = 1;
+inline constexpr int exit_bad_input = 2;
+inline constexpr int exit_interrupted = 130;
+
+/// Ends the command with this status, once it has said why.
+struct Exit {
+  int status;
+};
+
+void add_info(CLI::App& app);
+void add_kernels(CLI::App& app);
+void add_bench(CLI::App& app);
+void add_einsum(CLI::App& app);
+
+/// Adds --device and --threads, which take effect as they are parsed.
+void add_device_options(CLI::App& command);
+
+}  // namespace meshmul::cli

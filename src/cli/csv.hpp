@@ -1,0 +1,24 @@
+// Comma-separated text, as spreadsheets save it.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace meshmul::cli {
+
+struct CsvRow {
+  int line;
+  std::vector<std::string> cells;  ///< without quotes, or spaces at either end
+};
+
+/// Drops a byte-order mark, and turns UTF-16 into UTF-8.
+std::string as_utf8(std::string_view bytes);
+
+/// Any line ending is accepted. Rows with no text are left out.
+std::vector<CsvRow> parse_csv(std::string_view text, char separator);
+
+/// A cell that no spreadsheet will split or take for a formula.
+std::string csv_text(std::string_view text);
+
+}  // namespace meshmul::cli

@@ -1,0 +1,19 @@
+// Reading and writing whole files. Errors are ValueErrors that name the file.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+namespace meshmul::cli {
+
+/// Refuses a file of more than `max_bytes` without reading the rest.
+std::string read_text(const std::filesystem::path& path, std::int64_t max_bytes);
+
+/// Writes the pieces to a new file beside `path`, and then renames it, so that a failure leaves
+/// whatever was there. Follows a symbolic link, and writes straight into a pipe or a device.
+void write_file(const std::filesystem::path& path, std::initializer_list<std::string_view> pieces);
+
+}  // namespace meshmul::cli

@@ -1,0 +1,53 @@
+#include <fmt/format.h>
+
+#include <cstdio>
+
+#include "cli/commands.hpp"
+#include "cli/worker.hpp"
+#include "meshmul/meshmul.hpp"
+
+namespace meshmul::cli {
+
+void add_device_options(CLI::App& command) {
+  command.add_option_function<std::string>(
+      "--device", [](const std::string& platform) { devices(platform); },
+      "The platform to run on: cpu");
+  command.add_option_function<int>("--threads", set_num_threads,
+                                   "CPU threads (default: all that this process may use)");
+}
+
+namespace {
+
+int run(int argc, char** argv) {
+  if (argc == 3 && std::string_view(argv[1]) == worker_argument) return serve_library(argv[2]);
+
+  CLI::App app("Matrix products and tensor contractions, and benchmarks of them.", "meshmul");
+  app.set_version_flag("--version", std::string(version()));
+  for (const auto add : {add_info, add_kernels, add_bench, add_einsum}) add(app);
+  app.require_subcommand(0, 1);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : exit_bad_input;
+  }
+  if (app.get_subcommands().empty()) {
+    fmt::print(stderr, "{}", app.help());
+    return exit_bad_input;
+  }
+  if (std::fflush(stdout) != 0) throw Error("cannot write to the standard output");
+  return 0;
+}
+
+}  // namespace
+}  // namespace meshmul::cli
+
+int main(int argc, char** argv) {
+  try {
+    return meshmul::cli::run(argc, argv);
+  } catch (const meshmul::cli::Exit& exit) {
+    return exit.status;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "meshmul: %s\n", error.what());
+    return meshmul::cli::exit_bad_input;
+  }
+}

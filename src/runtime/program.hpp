@@ -1,0 +1,40 @@
+// A product's steps, prepared on a device for arrays of fixed types, shapes and strides.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "contraction/steps.hpp"
+#include "device/device.hpp"
+#include "layout/footprint.hpp"
+
+namespace meshmul {
+
+/// Never changes, so many threads may run it at once.
+class Program {
+ public:
+  /// `operands` and `out` give the memory that the arrays will touch. Without `out`, the output is
+  /// known to overlap nothing.
+  Program(backend::Device& device, std::vector<Step> steps, std::vector<Footprint> operands,
+          std::optional<Footprint> out);
+
+  /// `out` may overlap the operands.
+  void run(std::span<const void* const> operands, void* out, const Scaling& scaling) const;
+
+  /// One line for each step.
+  std::string describe() const;
+
+ private:
+  void finish(const backend::Arguments& arguments) const;
+  /// Runs the last step into a dense buffer, and then copies that to the output.
+  void finish_by_copy(backend::Arguments arguments) const;
+  bool overlaps(int array, const void* data, const void* out) const;
+
+  backend::Device& device_;
+  std::vector<Step> steps_;
+  std::vector<std::unique_ptr<backend::Kernel>> kernels_;
+  std::vector<Footprint> operands_;
+  std::optional<Footprint> out_;
+};
+
+}  // namespace meshmul
