@@ -108,14 +108,17 @@ class Tile {
     }
     MESHMUL_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      const Vec word = S::splat(read<typename S::Scalar>(a[i] + a_at));
+      Vec word = S::splat(read<typename S::Scalar>(a[i] + a_at));
       MESHMUL_UNROLL
       for (int j = 0; j < Vectors; ++j) {
         Vec sum = Op::multiply_add(word, columns[j], sums[i][j]);
         pin(sum);
         sums[i][j] = sum;
       }
+      pin(word);
     }
+    MESHMUL_UNROLL
+    for (int j = 0; j < Vectors; ++j) pin(columns[j]);
   }
 
   MESHMUL_INLINE static void accumulate(Vec (&sums)[Rows][Vectors], const BlockArgs& args,

@@ -140,14 +140,16 @@ MESHMUL_INLINE void conceal(T& value) {
   asm("" : "+r"(value));
 }
 
-/// Holds a running sum in its register. Otherwise g++ copies sums about, and regroups integer ones
-/// until they spill.
+/// Holds a value in its register up to this point.
+///
+/// An operand that is still wanted cannot receive the result, so each sum stays where it is.
+/// Otherwise g++ copies sums about, and regroups integer ones until they spill.
 template <class Vec>
-MESHMUL_INLINE void pin([[maybe_unused]] Vec& sum) {
+MESHMUL_INLINE void pin([[maybe_unused]] Vec& value) {
 #if defined(__AVX2__)
-  asm("" : "+v"(sum));
+  asm volatile("" : "+v"(value));
 #elif defined(__aarch64__)
-  asm("" : "+w"(sum));
+  asm volatile("" : "+w"(value));
 #endif
 }
 
