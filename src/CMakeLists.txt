@@ -1,7 +1,9 @@
 # meshmul_kernels(FILE flags...) adds one instruction set's file. No other file gets its flags.
+# The kernels are unrolled by hand, and -O3 would only make them larger.
 macro(meshmul_kernels file)
   list(APPEND kernel_sources backends/cpu/kernels/${file}.cpp)
-  set_source_files_properties(backends/cpu/kernels/${file}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  set_source_files_properties(backends/cpu/kernels/${file}.cpp PROPERTIES
+                              COMPILE_OPTIONS "${ARGN};$<$<CONFIG:Release>:-O2>")
 endmacro()
 
 meshmul_kernels(portable)

@@ -85,6 +85,9 @@ bool stays_in_l1(int64_t count, int64_t stride) {
 
 bool should_pack_a(const KernelInfo& kernel, const Problem& p) {
   const int64_t step = std::abs(p.a.columns.stride());
+  // Rows that compete for the same sets are lost from the first-level cache after every tile.
+  const bool rows_collide = p.a.rows.stride() % 2048 == 0 && p.m > kernel.rows && p.k >= 64;
+  if (rows_collide && p.n >= 32 * kernel.columns) return true;
   return step * kernel.rows > 1024 && !stays_in_l1(p.k, step);
 }
 
@@ -103,8 +106,11 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
 
   // A block of B fills half of the second-level cache. Its depth sets how often C is revisited,
   // and its width how often A is.
-  int64_t depth = cpu.l2 >= (1 << 20) ? 512 : 256;  // in words
+  int64_t depth = 2048 / word;  // in words
   int64_t b_bytes = cpu.l2 / 2;
+  // Tiles one cache line wide ask so little that the third level can feed them.
+  if (kernel.columns * word <= 64 && p.m > 256) b_bytes = std::clamp<int64_t>(cpu.l3 / 16, b_bytes, 2 << 20);
+  if (b_bytes < 512 << 10) depth = 256;
   if (kernel.form == Form::dot) {
     depth = std::max<int64_t>(cpu.l2 / 4 / word / std::min<int64_t>(p.m, 16), 1024);
     b_bytes = int64_t{1} << 30;
@@ -126,7 +132,7 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
           : even_piece(p.n, std::min<int64_t>(b_bytes / depth_bytes / p.parts(), 4096), tile_n);
 
   int64_t rows = 4096;
-  if (s.pack_a) rows = std::min(rows, (2 << 20) / depth_bytes);
+  if (s.pack_a) rows = std::min(rows, (4 << 20) / depth_bytes);
   if ((s.stage_c || p.parts() == 2) && p.k > s.block_k)
     rows = std::min(rows, 1024 * 4 / word / p.parts());
   s.block_m = wishes.block_m > 0

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/kernels/simd.hpp"
 
+extern "C" long X[8];
 namespace meshmul::cpu {
 namespace {
 
@@ -23,15 +24,12 @@ struct Sweep {
   int64_t a_bytes_per_tile;  ///< how much of each of the next strip's rows a tile fetches
 };
 
-template <class Op, int Rows, int Vectors, bool Partial>
+/// The `Main` tile does nearly all of a large product, and has extra loops for constant strides.
+template <class Op, int Rows, int Vectors, bool Partial, bool Main>
 class Tile {
   using S = typename Op::Sums;
   using Vec = typename S::Vec;
-  static constexpr int unroll = 4;
   static constexpr int b_vector_bytes = S::lanes * Op::b_word;
-  // Enough to fetch a block of B while two strips of rows use the one before it.
-  static constexpr int burst =
-      lesser(max_prefetch_burst, (Vectors * S::bytes * unroll / 2 + line_bytes - 1) / line_bytes);
 
  public:
   [[gnu::noinline]] static void run(const BlockArgs& args, Sweep& sweep) {
@@ -98,58 +96,78 @@ class Tile {
     }
   }
 
-  MESHMUL_INLINE static void step(Vec (&sums)[Rows][Vectors], const byte* const* a, int64_t a_at,
-                                  const byte* b, typename S::Mask mask, int last_lanes) {
-    Vec columns[Vectors];
-    MESHMUL_UNROLL
-    for (int j = 0; j < Vectors; ++j) {
-      const byte* from = b + j * b_vector_bytes;
-      columns[j] = is_partial(j) ? Op::load_b(from, mask, last_lanes) : Op::load_b(from);
-    }
-    MESHMUL_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      Vec word = S::splat(read<typename S::Scalar>(a[i] + a_at));
-      MESHMUL_UNROLL
-      for (int j = 0; j < Vectors; ++j) {
-        Vec sum = Op::multiply_add(word, columns[j], sums[i][j]);
-        pin(sum);
-        sums[i][j] = sum;
-      }
-      pin(word);
-    }
-    MESHMUL_UNROLL
-    for (int j = 0; j < Vectors; ++j) pin(columns[j]);
+  template <int J = 0>
+  MESHMUL_INLINE static void load_columns(Vec (&columns)[Vectors], const byte* b, typename S::Mask mask, int last_lanes) {
+    const byte* from = b + J * b_vector_bytes;
+    columns[J] = in_register<Rows * Vectors + J>(is_partial(J) ? Op::load_b(from, mask, last_lanes) : Op::load_b(from));
+    if constexpr (J + 1 < Vectors) load_columns<J + 1>(columns, b, mask, last_lanes);
   }
 
-  MESHMUL_INLINE static void accumulate(Vec (&sums)[Rows][Vectors], const BlockArgs& args,
-                                        Sweep& sweep, const byte* const* a, int64_t a_at,
-                                        const byte* b) {
-    const int last_lanes = sweep.last_lanes;
+  template <int I = 0, int J = 0>
+  MESHMUL_INLINE static void add_products(Vec (&sums)[Rows][Vectors], const byte* const* a, int64_t a_at, const Vec (&columns)[Vectors], Vec word) {
+    if constexpr (J == 0) word = in_register<(Rows + 1) * Vectors>(S::splat(read<typename S::Scalar>(a[I] + a_at)));
+    sums[I][J] = in_register<I * Vectors + J>(Op::multiply_add(word, columns[J], sums[I][J]));
+    if constexpr (J + 1 < Vectors) {
+      add_products<I, J + 1>(sums, a, a_at, columns, word);
+    } else if constexpr (I + 1 < Rows) {
+      add_products<I + 1, 0>(sums, a, a_at, columns, word);
+    }
+  }
+
+  MESHMUL_INLINE static void step(Vec (&sums)[Rows][Vectors], const byte* const* a, int64_t a_at, const byte* b, typename S::Mask mask, int last_lanes) {
+    Vec columns[Vectors];
+    load_columns(columns, b, mask, last_lanes);
+    add_products(sums, a, a_at, columns, Vec{});
+  }
+
+  /// Where a tile has got to along K.
+  struct Cursor {
+    int64_t a_at;  // one index serves every row
+    const byte* b;
+    int64_t left;
+    const byte* const* lines;
+    const byte* const* lines_end;
+  };
+
+  /// Takes `Count` steps at a time. A constant stride, where it is not 0, saves an addition in each.
+  template <int Count, int AStep, int BStep>
+  MESHMUL_INLINE static void steps(Vec (&sums)[Rows][Vectors], const BlockArgs& args, const byte* const* a, Cursor& at, int last_lanes) {
     const typename S::Mask mask = S::first(last_lanes);
+    // Enough lines to fetch a block of B while two strips of rows use the one before it.
+    constexpr int burst = lesser(max_prefetch_burst, (Vectors * S::bytes * Count / 2 + line_bytes - 1) / line_bytes);
     const int64_t a_step = args.a_step;
     const int64_t b_step = args.b_step;
-    int64_t left = args.depth;
-    const byte* const* lines = sweep.lines;
-    const byte* const* const lines_end =
-        lines + lesser(sweep.lines_per_tile, sweep.lines_end - lines);
-    for (; left >= unroll; left -= unroll) {
-      if (lines < lines_end) {
+    for (; at.left >= Count; at.left -= Count) {
+      if (Count > 1 && at.lines < at.lines_end) {
         MESHMUL_UNROLL
-        for (int i = 0; i < burst; ++i) __builtin_prefetch(lines[i], 0, 2);
-        lines += burst;
+        for (int i = 0; i < burst; ++i) __builtin_prefetch(at.lines[i], 0, 2);
+        at.lines += burst;
       }
       MESHMUL_UNROLL
-      for (int k = 0; k < unroll; ++k) {
-        step(sums, a, a_at, b, mask, last_lanes);
-        a_at += a_step;
-        b += b_step;
-        // One index serves every row; left alone, the compiler runs out of registers.
-        conceal(a_at);
-        conceal(b);
+      for (int k = 0; k < Count; ++k) {
+        step(sums, a, at.a_at + k * AStep, at.b + k * BStep, mask, last_lanes);
+        // Left alone, the compiler keeps a pointer for each row and step, and runs out of registers.
+        if (AStep == 0) conceal(at.a_at += a_step);
+        if (BStep == 0) conceal(at.b += b_step);
       }
+      conceal(at.a_at += Count * AStep);
+      conceal(at.b += Count * BStep);
     }
-    sweep.lines = lines;
-    for (; left > 0; --left, a_at += a_step, b += b_step) step(sums, a, a_at, b, mask, last_lanes);
+  }
+
+  MESHMUL_INLINE static void accumulate(Vec (&sums)[Rows][Vectors], const BlockArgs& args, Sweep& sweep, const byte* const* a, int64_t a_at, const byte* b) {
+    const int last_lanes = sweep.last_lanes;
+    Cursor at = {a_at, b, args.depth, sweep.lines, sweep.lines + lesser(sweep.lines_per_tile, sweep.lines_end - sweep.lines)};
+    constexpr int packed_step = Vectors * b_vector_bytes;
+    if (!Main || args.a_step != Op::word) {
+      steps<4, 0, 0>(sums, args, a, at, last_lanes);
+    } else if (args.b_step == packed_step) {
+      steps<8, Op::word, packed_step>(sums, args, a, at, last_lanes);
+    } else {
+      steps<4, Op::word, 0>(sums, args, a, at, last_lanes);
+    }
+    sweep.lines = at.lines;
+    steps<1, 0, 0>(sums, args, a, at, last_lanes);
   }
 
   MESHMUL_INLINE static void finish(Vec (&sums)[Rows][Vectors], const BlockArgs& args,
@@ -204,7 +222,9 @@ struct Tiles {
 
   template <int R, int V>
   consteval void fill() {
-    by_shape[R - 1][V] = Tile < Op, R, V == 0 ? Vectors : V, V != 0 > ::run;
+    constexpr bool partial = V != 0;
+    constexpr bool main = R == Rows && !partial;
+    by_shape[R - 1][V] = Tile<Op, R, (partial ? V : Vectors), partial, main>::run;
     if constexpr (V > 0) {
       fill<R, V - 1>();
     } else if constexpr (R > 1) {

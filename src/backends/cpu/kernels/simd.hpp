@@ -8,7 +8,14 @@
 
 #define MESHMUL_INLINE [[gnu::always_inline]] inline
 // Without it g++ keeps an array of accumulators in memory.
-#define MESHMUL_UNROLL _Pragma("GCC unroll 16")
+#define MESHMUL_UNROLL _Pragma("GCC unroll 32")
+#if defined(__AVX2__)
+#define MESHMUL_VECTOR_REGISTER "xmm"
+#define MESHMUL_VECTOR_CONSTRAINT "+v"
+#elif defined(__aarch64__)
+#define MESHMUL_VECTOR_REGISTER "v"
+#define MESHMUL_VECTOR_CONSTRAINT "+w"
+#endif
 
 namespace meshmul::cpu {
 namespace {
@@ -140,31 +147,40 @@ MESHMUL_INLINE void conceal(T& value) {
   asm("" : "+r"(value));
 }
 
-/// Holds a value in its register up to this point.
-///
-/// An operand that is still wanted cannot receive the result, so each sum stays where it is.
-/// Otherwise g++ copies sums about, and regroups integer ones until they spill.
-template <class Vec>
-MESHMUL_INLINE void pin([[maybe_unused]] Vec& value) {
-#if defined(__AVX2__)
-  asm volatile("" : "+v"(value));
-#elif defined(__aarch64__)
-  asm volatile("" : "+w"(value));
+/// Puts a vector in a given register, without which g++ copies a tile's sums about and spills them.
+template <int Number, class Vec>
+MESHMUL_INLINE Vec in_register(Vec value) {
+#ifdef MESHMUL_VECTOR_REGISTER
+#define MESHMUL_PLACE(n) \
+  if constexpr (Number == (n)) { \
+    register Vec placed asm(MESHMUL_VECTOR_REGISTER #n) = value; \
+    asm("" : MESHMUL_VECTOR_CONSTRAINT(placed)); \
+    return placed; \
+  }
+  // clang-format off
+  MESHMUL_PLACE(0) MESHMUL_PLACE(1) MESHMUL_PLACE(2) MESHMUL_PLACE(3) MESHMUL_PLACE(4)
+  MESHMUL_PLACE(5) MESHMUL_PLACE(6) MESHMUL_PLACE(7) MESHMUL_PLACE(8) MESHMUL_PLACE(9)
+  MESHMUL_PLACE(10) MESHMUL_PLACE(11) MESHMUL_PLACE(12) MESHMUL_PLACE(13) MESHMUL_PLACE(14)
+  MESHMUL_PLACE(15) MESHMUL_PLACE(16) MESHMUL_PLACE(17) MESHMUL_PLACE(18) MESHMUL_PLACE(19)
+  MESHMUL_PLACE(20) MESHMUL_PLACE(21) MESHMUL_PLACE(22) MESHMUL_PLACE(23) MESHMUL_PLACE(24)
+  MESHMUL_PLACE(25) MESHMUL_PLACE(26) MESHMUL_PLACE(27) MESHMUL_PLACE(28) MESHMUL_PLACE(29)
+  // clang-format on
+#undef MESHMUL_PLACE
 #endif
+  return value;
 }
 
 template <class Op, int Chains>
 double spin(int64_t steps) {
   using S = typename Op::Sums;
-  // Values that change every step and stay finite, since a core's clock depends on its data.
+  // The sums change sign at every step and shrink slowly, since a core's clock depends on its data.
   typename S::Vec sums[Chains];
   for (int i = 0; i < Chains; ++i)
-    sums[i] = S::splat(S::scalar(static_cast<double>(steps % 7 + i)));
-  const auto a = S::splat(S::scalar(-0.999999));
-  const auto b = S::splat(S::scalar(static_cast<double>(steps % 5) + 1.2345));
+    sums[i] = S::splat(S::scalar(static_cast<double>(steps % 7 + i) + 1.2345));
+  const auto a = S::splat(S::scalar(-1.999999));
   for (int64_t step = 0; step < steps; ++step) {
     MESHMUL_UNROLL
-    for (int i = 0; i < Chains; ++i) sums[i] = S::multiply_add(a, sums[i], b);
+    for (int i = 0; i < Chains; ++i) sums[i] = S::multiply_add(a, sums[i], sums[i]);
   }
   for (int i = 1; i < Chains; ++i) sums[0] += sums[i];
   return static_cast<double>(S::sum(sums[0]));
