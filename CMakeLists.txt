@@ -5,6 +5,7 @@ project(meshmul VERSION 0.1.0 LANGUAGES CXX
 option(MESHMUL_BUILD_COMMAND "Build the meshmul command" ON)
 option(MESHMUL_BUILD_PYTHON "Build the Python extension" OFF)
 option(MESHMUL_BUILD_TESTS "Build the tests" OFF)
+option(MESHMUL_BUILD_FUZZERS "Build the fuzzers with the tests; needs clang" OFF)
 option(MESHMUL_WARNINGS_AS_ERRORS "Stop on any compiler warning" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND PROJECT_IS_TOP_LEVEL)
@@ -28,7 +29,10 @@ file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_
 set(CMAKE_INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}")
 
 # Only the kernels fuse multiplies with adds, so that results do not depend on the compiler.
-add_compile_options(-Wall -Wextra -ffp-contract=off $<$<BOOL:${MESHMUL_WARNINGS_AS_ERRORS}>:-Werror>)
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+if(MESHMUL_WARNINGS_AS_ERRORS)
+  add_compile_options(-Werror)
+endif()
 
 include(cmake/layers.cmake)
 add_subdirectory(src)

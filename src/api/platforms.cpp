@@ -79,3 +79,7 @@ extern "C" MESHMUL_API int meshmul_get_num_threads() noexcept {
     return 0;
   }
 }
+
+extern "C" MESHMUL_API void meshmul_set_num_threads(int count) noexcept {
+  meshmul::set_num_threads(std::clamp(count, 1, meshmul::cpu::max_threads));
+}

@@ -47,7 +47,8 @@ Cells names_in(const std::vector<Race>& races, const std::function<bool(const Ro
 }
 
 void print_ratios(const std::vector<Race>& races) {
-  const Cells names = names_in(races, [](const Row& row) { return row.ratio.has_value(); });
+  const Cells names =
+      names_in(races, [](const Row& row) { return row.ratio && row.kind != "reference"; });
   if (names.empty()) return;
   auto table = tabulate(races, names, [](const Row& row) {
     return row.ratio ? fmt::format("{:.2f} [{:.2f}, {:.2f}]", row.ratio->value, row.ratio->low,
@@ -73,8 +74,8 @@ void print_ratios(const std::vector<Race>& races) {
 
 }  // namespace
 
-void print_report(const std::vector<Race>& races, std::optional<double> peak) {
-  if (races.empty()) return;
+bool print_report(const std::vector<Race>& races, std::optional<double> peak) {
+  if (races.empty()) return true;
   const Cells names = names_in(races, [](const Row&) { return true; });
   fmt::print("\nMilliseconds: median, half the interquartile range, (first call)\n");
   print_table(tabulate(races, names, [](const Row& row) {
@@ -107,6 +108,7 @@ void print_report(const std::vector<Race>& races, std::optional<double> peak) {
     }
   }
   if (all_right) fmt::print("Every result was checked, and is right.\n");
+  return all_right;
 }
 
 }  // namespace meshmul::cli

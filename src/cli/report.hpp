@@ -12,6 +12,7 @@ namespace meshmul::cli {
 using Race = std::vector<bench::Row>;
 
 /// Tables of times, of rates with their share of `peak` (in flop/s), and of ratios; then failures.
-void print_report(const std::vector<Race>& races, std::optional<double> peak);
+/// Returns whether there were none.
+bool print_report(const std::vector<Race>& races, std::optional<double> peak);
 
 }  // namespace meshmul::cli

@@ -71,8 +71,9 @@ class Worker {
     args.fetch_c = p_.m * p_.n * p_.c.size() > l2 / 2 && (!storer_ || p_.k > s_.block_k);
     for (int64_t batch = task.batch.begin; batch < task.batch.end; batch += args.count) {
       // Products that need no copy go to the kernel together.
-      args.count =
-          s_.pack_a || s_.pack_b || storer_ || p_.k > s_.block_k ? 1 : task.batch.end - batch;
+      args.count = s_.pack_a || s_.pack_b || s_.copy_b || storer_ || p_.k > s_.block_k
+                       ? 1
+                       : task.batch.end - batch;
       for (const Matrices* array : {&p_.a, &p_.b, &p_.c})
         args.count = array->batch.locate(batch, args.count).length;
       multiply(args, operands, task, batch);

@@ -41,7 +41,7 @@ void expand_complex(byte* packed, int64_t row_pairs, int64_t width, const Proble
 
 bool worth_fetching_ahead(const Problem& p, const Schedule& s) {
   const bool has_lines = p.b.columns.stride() == p.b.size() || p.b.rows.stride() == p.b.size();
-  return s.pack_b && has_lines && p.batch * p.k * p.n * p.b.size() > hardware().l2 && p.m <= 256;
+  return (s.pack_b || s.copy_b) && has_lines && p.batch * p.k * p.n * p.b.size() > hardware().l2;
 }
 
 }  // namespace
@@ -158,12 +158,14 @@ PanelSource::PanelSource(const Problem& p, const Schedule& s, const PackFormat& 
                          Carver& carver)
     : problem_(p),
       schedule_(s),
-      depth_(p.b.rows, p.b.size(), s.pack_b ? s.block_k : 0, carver),
-      columns_(p.b.columns, p.b.size(), s.pack_b ? s.block_n : 0, carver),
+      depth_(p.b.rows, p.b.size(), s.pack_b || worth_fetching_ahead(p, s) ? s.block_k : 0, carver),
+      columns_(p.b.columns, p.b.size(), s.pack_b || worth_fetching_ahead(p, s) ? s.block_n : 0,
+               carver),
       packer_(format, s.block_n, s.block_k, s.kernel->panel / p.parts(), carver),
-      packed_(s.pack_b ? carver.take(s.block_n * p.parts() *
-                                     (depth_in_words(s.block_k, p, *s.kernel) + 1) * word_size(s))
-                       : nullptr),
+      packed_(s.pack_b || s.copy_b
+                  ? carver.take(s.block_n * p.parts() *
+                                (depth_in_words(s.block_k, p, *s.kernel) + 1) * word_size(s))
+                  : nullptr),
       start_(flips_a(p, *s.kernel) ? carver.take(s.block_n * word_size(s)) : nullptr),
       max_lines_(worth_fetching_ahead(p, s) ? s.block_k * s.block_n * p.b.size() / line_bytes * 2
                                             : 0),
@@ -178,6 +180,8 @@ void PanelSource::load(BlockArgs& args, const byte* b, Range k, Range n) {
     args.b = b + p.b.rows(k.begin) + p.b.columns(n.begin);
     args.b_step = p.b.rows.stride();
     args.b_panel = p.b.columns(kernel.panel);
+    args.copy = packed_;
+    args.copy_panel = (args.depth + 1) * kernel.panel * word_size(schedule_);
     return;
   }
   const Window depth = depth_.window(k);

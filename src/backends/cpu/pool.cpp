@@ -58,12 +58,12 @@ class Pool {
   /// Runs the body with help. False if it has not been run, because no help is to be had.
   bool try_run(int helpers, double cycles, void (*body)(const void*), const void* context) {
     if (in_use_.exchange(true, std::memory_order_acquire)) return false;
-    const bool helped = workers_ - sleepers_ >= helpers || worth_waking(cycles);
+    const bool helped = std::min<int>(workers_, lowest_sleeper_) >= helpers || worth_waking(cycles);
     if (helped) {
       while (workers_ < helpers && start_worker()) ++workers_;
       job_ = {body, context, float_mode()};
       state_ = (++jobs_ << job_shift) | static_cast<std::uint64_t>(helpers) << wanted_shift;
-      if (sleepers_ > std::max(workers_ - helpers, 0)) wake_all();
+      if (lowest_sleeper_ < helpers) wake_all();
       body(context);
       // Latecomers are shut out, so that the caller never waits for a thread that has no core.
       state_.fetch_and(~wanted_mask);
@@ -113,6 +113,7 @@ class Pool {
   void wake_all() {
     {
       const std::scoped_lock lock(mutex_);
+      lowest_sleeper_ = max_threads;
     }
     wake_.notify_all();
   }
@@ -147,9 +148,8 @@ class Pool {
       } while (Clock::now() < deadline);
       // After waking, spin again even if the job is already over: more are likely to follow.
       std::unique_lock lock(mutex_);
-      ++sleepers_;
+      lowest_sleeper_ = std::min<int>(lowest_sleeper_, rank);
       if (!invited()) wake_.wait(lock);
-      --sleepers_;
     }
   }
 
@@ -161,7 +161,7 @@ class Pool {
   std::uint64_t jobs_ = 0;
   Clock::time_point last_unhelped_;
 
-  std::atomic<int> sleepers_ = 0;
+  std::atomic<int> lowest_sleeper_ = max_threads;  // every worker of lower rank is awake
   std::mutex mutex_;
   std::condition_variable wake_;
 };

@@ -14,7 +14,7 @@ namespace {
 
 /// What a config or the user asks for; -1 or 0 leaves it to the rules.
 struct Wishes {
-  int64_t pack_a = -1, pack_b = -1;
+  int64_t pack_a = -1, pack_b = -1, copy_b = -1;
   int64_t block_m = 0, block_n = 0, block_k = 0, slices = 0;
 };
 
@@ -85,9 +85,6 @@ bool stays_in_l1(int64_t count, int64_t stride) {
 
 bool should_pack_a(const KernelInfo& kernel, const Problem& p) {
   const int64_t step = std::abs(p.a.columns.stride());
-  // Rows that compete for the same sets are lost from the first-level cache after every tile.
-  const bool rows_collide = p.a.rows.stride() % 2048 == 0 && p.m > kernel.rows && p.k >= 64;
-  if (rows_collide && p.n >= 32 * kernel.columns) return true;
   return step * kernel.rows > 1024 && !stays_in_l1(p.k, step);
 }
 
@@ -104,21 +101,21 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   const int64_t tile_n = std::max(kernel.columns / p.parts(), 1);
   const int64_t k_unit = int64_t{max_pack_lanes} * kernel.interleave;
 
-  // A block of B fills half of the second-level cache. Its depth sets how often C is revisited,
-  // and its width how often A is.
-  int64_t depth = 2048 / word;  // in words
-  int64_t b_bytes = cpu.l2 / 2;
-  // Tiles one cache line wide ask so little that the third level can feed them.
-  if (kernel.columns * word <= 64 && p.m > 256) b_bytes = std::clamp<int64_t>(cpu.l3 / 16, b_bytes, 2 << 20);
-  if (b_bytes < 512 << 10) depth = 256;
+  // A block of B and the next, which is being fetched, share the second-level cache with the rows
+  // of A and C that pass through. Its depth sets how often C is revisited, and its width how often
+  // A is.
+  int64_t depth = (p.m <= 32 ? 1024 : 2048) / word;  // in words
+  int64_t b_bytes = cpu.l2 / 4;
+  int64_t slices = p.k / 8 >= std::max(p.m, p.n) ? std::min<int64_t>(p.k / 2048, 64) : 1;
   if (kernel.form == Form::dot) {
     depth = std::max<int64_t>(cpu.l2 / 4 / word / std::min<int64_t>(p.m, 16), 1024);
     b_bytes = int64_t{1} << 30;
   } else if (!s.pack_b && p.b.columns.is_linear() && p.k * std::abs(p.b.rows.stride()) > cpu.l1 &&
              p.m <= kernel.rows && p.n > 4 * tile_n) {
     // B is used once: read a few of its rows at a time, from end to end.
-    depth = 8;
-    b_bytes = depth * cpu.l1 / 2 / p.m;
+    depth = p.m == 1 ? 8 : 16;
+    b_bytes = depth * cpu.l2 / 4 / p.m;
+    slices = std::clamp<int64_t>(p.k / 128, 1, 8);  // so that threads need not shorten the rows
   } else if (p.n * p.parts() * word * depth < b_bytes) {
     depth = std::min<int64_t>(b_bytes / word / round_up(p.n * p.parts(), kernel.columns), 4096);
   }
@@ -140,9 +137,9 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
                   : std::min(p.m, even_piece(p.m, rows + kernel.rows - 1, kernel.rows));
 
   const int64_t c_bytes = p.batch * p.m * p.n * itemsize(p.accumulator);
-  const int64_t deep = p.k / 8 >= std::max(p.m, p.n) ? std::min<int64_t>(p.k / 2048, 64) : 1;
+
   s.slices = std::max<int64_t>(
-      1, std::min({wishes.slices > 0 ? wishes.slices : deep, max_staged_bytes / c_bytes, p.k}));
+      1, std::min({wishes.slices > 0 ? wishes.slices : slices, max_staged_bytes / c_bytes, p.k}));
 }
 
 // What it costs. The figures are rough cycles on a core with two multiply-add units.
@@ -190,7 +187,8 @@ void estimate(Schedule& s, const Problem& p) {
       s.pack_b
           ? copy_cycles(p.b.run(p.b.columns, p.n), p.b.run(p.b.rows, p.k), p.b.size()) * p.parts() +
                 reading
-          : 0;
+      : s.copy_b ? reading
+                 : 0;
   const double c_cycles = s.stage_c
                               ? 2 * copy_cycles(p.c.run(p.c.columns, p.n), p.c.run(p.c.rows, p.m),
                                                 itemsize(p.accumulator))
@@ -212,6 +210,10 @@ std::optional<Schedule> make_schedule(const KernelInfo& kernel, const Problem& p
       !can_read_a(kernel, p) || (wishes.pack_a < 0 ? should_pack_a(kernel, p) : wishes.pack_a > 0);
   s.pack_b = !b_in_place || (can_pack_b(kernel) &&
                              (wishes.pack_b < 0 ? should_pack_b(kernel, p) : wishes.pack_b > 0));
+  if (s.pack_b && b_in_place && p.m > kernel.rows && wishes.copy_b != 0) {
+    s.pack_b = false;
+    s.copy_b = true;
+  }
   s.stage_c = !can_write_c(kernel, p);
   if (wishes.block_m == 0) wishes.block_m = swap ? contraction.block_n : contraction.block_m;
   if (wishes.block_n == 0) wishes.block_n = swap ? contraction.block_m : contraction.block_n;
@@ -252,7 +254,7 @@ std::vector<backend::Config> candidate_configs(const Contraction& contraction,
     const Problem problem = make_problem(contraction, swap);
     for (const KernelSet* set : sets) {
       for (const KernelInfo& kernel : items(set->kernels)) {
-        for (const Wishes wishes : {Wishes{}, Wishes{0, 0}, Wishes{0, 1}, Wishes{1, 1}}) {
+        for (const Wishes wishes : {Wishes{}, Wishes{0, 0}, Wishes{0, 1}, Wishes{1, 1, 0}}) {
           if (const auto schedule = make_schedule(kernel, problem, swap, contraction, wishes))
             schedules.push_back(*schedule);
         }
@@ -277,6 +279,7 @@ ScheduledProblem schedule_for(const Contraction& contraction, const KernelSets& 
   const std::map<std::string_view, int64_t*> known = {{"swap", &swap},
                                                       {"pack_a", &wishes.pack_a},
                                                       {"pack_b", &wishes.pack_b},
+                                                      {"copy_b", &wishes.copy_b},
                                                       {"block_m", &wishes.block_m},
                                                       {"block_n", &wishes.block_n},
                                                       {"block_k", &wishes.block_k},
@@ -303,7 +306,8 @@ backend::Config to_config(const Schedule& s) {
   return {s.kernel->name,
           {{"swap", s.swap},
            {"pack_a", s.pack_a},
-           {"pack_b", s.pack_b},
+           {"pack_b", s.pack_b || s.copy_b},
+           {"copy_b", s.copy_b},
            {"block_m", s.block_m},
            {"block_n", s.block_n},
            {"block_k", s.block_k},

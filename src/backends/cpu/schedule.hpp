@@ -14,6 +14,8 @@ struct Schedule {
   bool swap = false;
   /// Whether an operand is copied block by block, rather than read where it lies.
   bool pack_a = false, pack_b = false;
+  /// Whether the kernel packs B itself, as its first rows read it; then `pack_b` is false.
+  bool copy_b = false;
   /// Whether sums collect in scratch memory, because the kernel cannot write C itself.
   bool stage_c = false;
   int64_t block_m = 0, block_n = 0, block_k = 0;

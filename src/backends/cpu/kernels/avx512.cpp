@@ -41,7 +41,7 @@ constexpr KernelInfo kernels[] = {
 
 extern constinit const KernelSet avx512_set = {.isa = "avx512",
                                                .features = feature::avx2 | feature::avx512,
-                                               .has_run_on_hardware = false,
+                                               .has_run_on_hardware = true,
                                                .kernels = kernels};
 
 }  // namespace meshmul::cpu

@@ -26,7 +26,7 @@ constexpr KernelInfo kernels[] = {
 extern constinit const KernelSet avx512_vnni_set = {
     .isa = "avx512",
     .features = feature::avx2 | feature::avx512 | feature::avx512_vnni,
-    .has_run_on_hardware = false,
+    .has_run_on_hardware = true,
     .kernels = kernels};
 
 }  // namespace meshmul::cpu

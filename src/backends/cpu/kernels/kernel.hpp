@@ -49,8 +49,13 @@ struct BlockArgs {
   /// vector of C's columns must still be contiguous.
   const int64_t *a_rows, *c_rows, *c_columns;
 
-  const byte* start;  ///< one accumulator for each column, or null for zeros
+  const byte* start;  ///< with one block: an accumulator for each column, or null for zeros
   double alpha, beta;
+
+  /// Scratch memory in which an outer kernel may pack B's whole panels, `copy_panel` apart, while
+  /// its first rows read them; or null.
+  byte* copy;
+  int64_t copy_panel;
 
   /// Hints, which change no result: whether A and C are far from the core, and cache lines to
   /// fetch for a later call, spread over this one. The list is readable `max_prefetch_burst` past

@@ -1,0 +1,254 @@
+// The register tile of the outer-product kernel: words of A, broadcast, times vectors of B's
+// columns. A shallow tile takes only dozens of cycles, so what it needs is worked out beforehand.
+#pragma once
+
+#include "backends/cpu/kernels/simd.hpp"
+
+namespace meshmul::cpu {
+namespace {
+
+inline constexpr int line_bytes = 64;
+
+/// A run of equal tiles: across the columns of one strip of rows, or through a batch.
+template <class Scalar>
+struct Sweep {
+  int64_t row, count;
+  /// The first tile's operands, without the offsets of its rows; and the step to each next tile.
+  const byte* a;
+  const byte* b;
+  byte* c;
+  const int64_t* columns;  ///< the offsets of C's columns
+  const byte* start;
+  byte* copy;
+  int64_t a_next, b_next, c_next, columns_next;
+  int64_t b_step;
+  int last_lanes;  ///< columns in the last vector of a partial tile
+
+  bool scales, adds;  ///< whether alpha is not 1, and beta not 0
+  Scalar alpha, beta;
+
+  bool has_hints;
+  const byte* const* lines;  ///< what is left of BlockArgs::lines
+  const byte* const* lines_end;
+  int64_t lines_per_tile;
+  int64_t a_bytes_per_tile;  ///< how much of each of the next strip's rows a tile fetches
+};
+
+enum class TileKind : std::uint8_t {
+  plain,
+  partial,  ///< its last vector has fewer columns
+  main,     ///< the largest, with a further loop for packed operands
+  copying,  ///< also packs the B that it reads
+};
+
+template <class Op, int Rows, int Vectors, TileKind Kind>
+class Tile {
+  using S = typename Op::Sums;
+  using Vec = typename S::Vec;
+  using Sums = Vec[Rows][Vectors];
+  static constexpr int b_vector_bytes = S::lanes * Op::b_word;
+  static constexpr int packed_step = Vectors * b_vector_bytes;
+
+ public:
+  [[gnu::noinline]] static void run(const BlockArgs& args, Sweep<typename S::Scalar>& sweep) {
+    const byte* a[Rows];
+    byte* c[Rows];
+    MESHMUL_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      const int64_t row = sweep.row + i;
+      a[i] = sweep.a + (args.a_rows != nullptr ? args.a_rows[row] : row * args.a_row);
+      c[i] = sweep.c + (args.c_rows != nullptr ? args.c_rows[row] : row * args.c_row);
+    }
+    const int last_lanes = sweep.last_lanes;
+    Cursor first = {0, sweep.b, sweep.copy, sweep.lines, sweep.lines};
+    int64_t c_at = 0;
+    const int64_t* columns = sweep.columns;
+    for (int64_t tile = 0; tile < sweep.count; ++tile) {
+      if (sweep.has_hints) [[unlikely]] {
+        if (args.fetch_c) fetch_c(args, sweep, c, c_at, columns, tile);
+        if (sweep.a_bytes_per_tile != 0) fetch_next_a(args, sweep, tile);
+        first.lines_end = first.lines + lesser(sweep.lines_per_tile, sweep.lines_end - first.lines);
+      }
+      Sums sums;
+      begin(sums, sweep.start, tile, last_lanes);
+      Cursor at = first;
+      accumulate(sums, args, a, at, sweep.b_step, last_lanes);
+      finish(sums, sweep, c, c_at, columns, last_lanes);
+      first.lines = at.lines;
+      first.a_at += sweep.a_next;
+      first.b += sweep.b_next;
+      if (Kind == TileKind::copying) first.copy += args.copy_panel;
+      c_at += sweep.c_next;
+      columns += sweep.columns_next;
+    }
+    sweep.lines = first.lines;
+  }
+
+ private:
+  using SweepArgs = Sweep<typename S::Scalar>;
+
+  /// Where a tile has got to along K.
+  struct Cursor {
+    int64_t a_at;  // one index serves every row
+    const byte* b;
+    byte* copy;
+    const byte* const* lines;
+    const byte* const* lines_end;
+  };
+
+  static constexpr bool is_partial(int vector) {
+    return Kind == TileKind::partial && vector == Vectors - 1;
+  }
+
+  MESHMUL_INLINE static void fetch_c(const BlockArgs& args, const SweepArgs& sweep, byte* const* c,
+                                     int64_t c_at, const int64_t* columns, int64_t tile) {
+    // A shallow tile ends before its lines could arrive, so it fetches for a later one.
+    const int64_t ahead = args.depth < 64 ? 2 : 0;
+    if (sweep.columns_next != 0 && tile + ahead >= sweep.count) return;
+    MESHMUL_UNROLL
+    for (int j = 0; j < Vectors; ++j) {
+      const int64_t offset = c_at + ahead * sweep.c_next +
+                             columns[ahead * sweep.columns_next + j * S::lanes] +
+                             (j > 0 ? S::bytes - 1 : 0);
+      MESHMUL_UNROLL
+      for (int i = 0; i < Rows; ++i) __builtin_prefetch(c[i] + offset, 1);
+    }
+  }
+
+  MESHMUL_INLINE static void fetch_next_a(const BlockArgs& args, const SweepArgs& sweep,
+                                          int64_t tile) {
+    const int64_t first = tile * sweep.a_bytes_per_tile;
+    const int64_t last = lesser(first + sweep.a_bytes_per_tile, args.depth * Op::word + line_bytes);
+    const int64_t end_row = first < last ? lesser(sweep.row + 2 * Rows, args.rows) : 0;
+    for (int64_t row = sweep.row + Rows; row < end_row; ++row) {
+      const byte* a = sweep.a + (args.a_rows != nullptr ? args.a_rows[row] : row * args.a_row);
+      for (int64_t at = first; at < last; at += line_bytes) __builtin_prefetch(a + at, 0, 2);
+    }
+  }
+
+  MESHMUL_INLINE static void begin(Sums& sums, const byte* start_row, int64_t tile,
+                                   int last_lanes) {
+    MESHMUL_UNROLL
+    for (int j = 0; j < Vectors; ++j) {
+      Vec start = {};
+      if (Op::interleave == 4 && start_row != nullptr) {
+        const byte* from = start_row + (tile * Vectors + j) * S::bytes;
+        start = is_partial(j) ? S::load_masked(from, S::first(last_lanes)) : read<Vec>(from);
+      }
+      MESHMUL_UNROLL
+      for (int i = 0; i < Rows; ++i) sums[i][j] = start;
+    }
+  }
+
+  template <int J = 0>
+  MESHMUL_INLINE static void load_columns(Vec (&columns)[Vectors], const byte* b, byte* copy,
+                                          typename S::Mask mask, int last_lanes) {
+    const byte* from = b + J * b_vector_bytes;
+    columns[J] = in_register<Rows * Vectors + J>(is_partial(J) ? Op::load_b(from, mask, last_lanes)
+                                                               : Op::load_b(from));
+    if (Kind == TileKind::copying) write(copy + J * S::bytes, columns[J]);
+    if constexpr (J + 1 < Vectors) load_columns<J + 1>(columns, b, copy, mask, last_lanes);
+  }
+
+  template <int I = 0, int J = 0>
+  MESHMUL_INLINE static void add_products(Sums& sums, const byte* const* a, int64_t a_at,
+                                          const Vec (&columns)[Vectors], Vec word) {
+    if constexpr (J == 0)
+      word = in_register<(Rows + 1) * Vectors>(S::splat(read<typename S::Scalar>(a[I] + a_at)));
+    sums[I][J] = in_register<I * Vectors + J>(Op::multiply_add(word, columns[J], sums[I][J]));
+    if constexpr (J + 1 < Vectors) {
+      add_products<I, J + 1>(sums, a, a_at, columns, word);
+    } else if constexpr (I + 1 < Rows) {
+      add_products<I + 1, 0>(sums, a, a_at, columns, word);
+    }
+  }
+
+  /// Takes `Count` steps at a time while it can, and returns how many are left. A constant stride,
+  /// where it is not 0, saves an addition in each step.
+  template <int Count, int AStep, int BStep>
+  MESHMUL_INLINE static int64_t steps(Sums& sums, const byte* const* a, Cursor& at, int64_t left,
+                                      int64_t a_step, int64_t b_step, int last_lanes) {
+    const typename S::Mask mask = S::first(last_lanes);
+    // Enough lines to fetch a block of B while two strips of rows use the one before it.
+    constexpr int burst =
+        lesser(max_prefetch_burst, (Vectors * S::bytes * Count / 2 + line_bytes - 1) / line_bytes);
+    for (; left >= Count; left -= Count) {
+      if (at.lines < at.lines_end) {
+        MESHMUL_UNROLL
+        for (int i = 0; i < burst; ++i) __builtin_prefetch(at.lines[i], 0, 2);
+        at.lines += burst;
+      }
+      MESHMUL_UNROLL
+      for (int k = 0; k < Count; ++k) {
+        Vec columns[Vectors];
+        load_columns(columns, at.b + k * BStep,
+                     Kind == TileKind::copying ? at.copy + k * packed_step : nullptr, mask,
+                     last_lanes);
+        add_products(sums, a, at.a_at + k * AStep, columns, Vec{});
+        // Left alone, the compiler keeps a pointer for each row and step, and runs out of
+        // registers.
+        if (AStep == 0) conceal(at.a_at += a_step);
+        if (BStep == 0) conceal(at.b += b_step);
+      }
+      conceal(at.a_at += Count * AStep);
+      conceal(at.b += Count * BStep);
+      if (Kind == TileKind::copying) at.copy += Count * packed_step;
+    }
+    return left;
+  }
+
+  MESHMUL_INLINE static void accumulate(Sums& sums, const BlockArgs& args, const byte* const* a,
+                                        Cursor& at, int64_t b_step, int last_lanes) {
+    int64_t left = args.depth;
+    if (args.a_step == Op::word) [[likely]] {
+      if (Kind == TileKind::main && b_step == packed_step)
+        left = steps<8, Op::word, packed_step>(sums, a, at, left, 0, 0, last_lanes);
+      left = steps<4, Op::word, 0>(sums, a, at, left, 0, b_step, last_lanes);
+    }
+    if (left > 0) [[unlikely]] {
+      steps<1, 0, 0>(sums, a, at, left, args.a_step, b_step, last_lanes);
+    }
+  }
+
+  MESHMUL_INLINE static void finish(Sums& sums, const SweepArgs& sweep, byte* const* c,
+                                    int64_t c_at, const int64_t* columns, int last_lanes) {
+    int64_t offsets[Vectors];
+    MESHMUL_UNROLL
+    for (int j = 0; j < Vectors; ++j) offsets[j] = c_at + columns[j * S::lanes];
+    if (sweep.scales) [[unlikely]] {
+      const Vec alpha = S::splat(sweep.alpha);
+      MESHMUL_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        MESHMUL_UNROLL
+        for (int j = 0; j < Vectors; ++j) sums[i][j] *= alpha;
+      }
+    }
+    if (sweep.adds) {
+      const Vec beta = S::splat(sweep.beta);
+      MESHMUL_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        MESHMUL_UNROLL
+        for (int j = 0; j < Vectors; ++j) {
+          const byte* from = c[i] + offsets[j];
+          const Vec old =
+              is_partial(j) ? S::load_masked(from, S::first(last_lanes)) : read<Vec>(from);
+          sums[i][j] = S::multiply_add(beta, old, sums[i][j]);
+        }
+      }
+    }
+    MESHMUL_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      MESHMUL_UNROLL
+      for (int j = 0; j < Vectors; ++j) {
+        if (is_partial(j)) {
+          S::store_first(c[i] + offsets[j], sums[i][j], last_lanes);
+        } else {
+          write(c[i] + offsets[j], sums[i][j]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace meshmul::cpu
