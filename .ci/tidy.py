@@ -1,0 +1,47 @@
+"""Runs clang-tidy on the project's C++ files, as one build folder compiles them.
+
+Usage: tidy.py BUILD [FILE...]
+"""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+FOLDERS = ("src", "python", "tests", "examples")
+
+
+def main() -> int:
+    build = Path(sys.argv[1])
+    compiled = {
+        entry["file"] for entry in json.loads((build / "compile_commands.json").read_text())
+    }
+    files = [Path(name).resolve() for name in sys.argv[2:]] or [
+        file for folder in FOLDERS for file in sorted((ROOT / folder).rglob("*.cpp"))
+    ]
+
+    def check(file: Path) -> bool:
+        flags = ["-p", str(build)]
+        if str(file) not in compiled:
+            flags = ["--", "-std=c++20", f"-I{ROOT}/include", f"-I{ROOT}/src"]
+            if file.name.startswith("neon"):
+                flags += ["--target=aarch64-linux-gnu", "-march=armv8.2-a+dotprod"]
+            elif file.parent.name == "kernels":
+                return True  # for another architecture
+        tidy = Path(sys.executable).with_name("clang-tidy")
+        done = subprocess.run([tidy, "--quiet", file, *flags], capture_output=True, text=True)
+        if done.returncode != 0:
+            print(done.stdout or done.stderr, flush=True)
+        return done.returncode == 0
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = list(pool.map(check, files))
+    print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""How each library runs a case. Where it has several ways, the race times its fastest."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from suites import Case
+
+Call = Callable[[], Any]
+MATMULS = ("mk,kn->mn", "bmk,bkn->bmn")
+
+
+def meshmul_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
+    import meshmul as mm
+
+    yield lambda: mm.einsum(case.spec, a, b, preferred_element_type=case.result)
+
+
+def numpy_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
+    if case.dtype != "float32":
+        return  # it has only scalar loops for these
+    if case.spec in MATMULS:
+        yield lambda: a @ b
+    else:
+        yield lambda: np.ascontiguousarray(np.einsum(case.spec, a, b, optimize=True))
+
+
+def torch_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
+    import torch
+
+    # In the library's own memory, which is aligned as it likes.
+    x, y = (torch.from_numpy(v.astype("f4")).to(getattr(torch, case.dtype)).clone() for v in (a, b))
+    if case.dtype == "int8":
+        yield lambda: torch._int_mm(x, y)
+    elif case.spec in MATMULS:
+        # With no wider result on the CPU, it may return bf16, which is less to write.
+        if case.dtype == "float32" or case.flops < 1e9 or has_native(torch, case.dtype):
+            yield lambda: x @ y
+        if case.dtype != "float32":
+            yield lambda: (x.float() @ y.float()).to(getattr(torch, case.result))
+    else:
+        yield lambda: torch.einsum(case.spec, x, y).contiguous()
+
+
+def has_native(torch: Any, dtype: str) -> bool:
+    """Without oneDNN's kernel, one large 16-bit product takes PyTorch many seconds."""
+    name = "fp16" if dtype == "float16" else "bf16"
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+
+
+def jax_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
+    import jax
+
+    x, y = jax.device_put(a), jax.device_put(b)
+    product = jax.jit(
+        lambda x, y: jax.numpy.einsum(case.spec, x, y, preferred_element_type=case.result)
+    )
+    yield lambda: product(x, y).block_until_ready()
+
+
+LIBRARIES: dict[str, Callable[[Case, Any, Any], Iterator[Call]]] = {
+    "meshmul": meshmul_calls,
+    "numpy": numpy_calls,
+    "torch": torch_calls,
+    "jax": jax_calls,
+}
+
+
+def operands(case: Case) -> list[Any]:
+    rng = np.random.default_rng(42)
+    if case.dtype == "int8":
+        return [rng.integers(-128, 128, shape, "i1") for shape in case.shapes]
+    dtype = getattr(ml_dtypes, case.dtype, case.dtype)
+    return [rng.uniform(-1, 1, shape).astype(dtype) for shape in case.shapes]
+
+
+def is_right(case: Case, a: Any, b: Any, result: Any) -> bool:
+    """Compares some hundreds of elements with sums in f64."""
+    narrow = "float16" in str(result.dtype)
+    values = np.asarray(result.float() if narrow and hasattr(result, "float") else result)
+    inputs, output = case.spec.split("->")
+    lhs, rhs = inputs.split(",")
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        at = {label: rng.integers(case.extents[label]) for label in output}
+        x, y = (
+            v[tuple(at.get(i, slice(None)) for i in term)].astype("f8")
+            for v, term in ((a, lhs), (b, rhs))
+        )
+        rest = ",".join("".join(i for i in term if i not in at) for term in (lhs, rhs)) + "->"
+        exact = np.einsum(rest, x, y)
+        bound = (
+            0
+            if case.dtype == "int8"
+            else 1e-5 * np.einsum(rest, abs(x), abs(y)) + narrow * abs(exact) / 128
+        )
+        if not abs(float(values[tuple(at.values())]) - exact) <= bound:
+            return False
+    return True

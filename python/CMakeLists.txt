@@ -1,0 +1,29 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_core PRIVATE meshmul Python::NumPy)
+
+# A wheel's package folder is an installation prefix, with the extension at its top.
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION .)
+  if(MESHMUL_MISSING_PACKAGES)
+    file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/missing.txt "${MESHMUL_MISSING_PACKAGES}")
+    install(FILES ${CMAKE_CURRENT_BINARY_DIR}/missing.txt TYPE BIN)
+  endif()
+  return()
+endif()
+
+# The same, made of links, so that PYTHONPATH=<build>/python imports the working tree.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/meshmul)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB modules CONFIGURE_DEPENDS meshmul/*.py*)
+foreach(target IN LISTS modules CMAKE_RUNTIME_OUTPUT_DIRECTORY)
+  get_filename_component(name ${target} NAME)
+  file(CREATE_LINK ${target} ${package}/${name} SYMBOLIC)
+endforeach()

@@ -1,0 +1,110 @@
+#include "numpy.hpp"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <nanobind/stl/string.h>
+#include <numpy/arrayobject.h>
+
+#include <bit>
+
+namespace meshmul::python {
+namespace {
+
+PyArrayObject* as_array(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
+
+nb::object checked(void* created) {
+  if (created == nullptr) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(created));
+}
+
+/// A new reference, for the functions that steal one.
+PyArray_Descr* new_descriptor(DType type) {
+  return reinterpret_cast<PyArray_Descr*>(numpy_dtype(type).release().ptr());
+}
+
+DType dtype_of_descriptor(PyArray_Descr* descriptor) {
+  const auto size = static_cast<unsigned>(PyDataType_ELSIZE(descriptor));
+  const int number = descriptor->type_num;
+  if (PyTypeNum_ISINTEGER(number)) {
+    const DType narrowest = PyTypeNum_ISSIGNED(number) ? DType::i8 : DType::u8;
+    return static_cast<DType>(static_cast<int>(narrowest) + std::countr_zero(size));
+  }
+  switch (number) {
+    case NPY_BOOL: return DType::boolean;
+    case NPY_HALF: return DType::f16;
+    case NPY_FLOAT: return DType::f32;
+    case NPY_DOUBLE: return DType::f64;
+    case NPY_CFLOAT: return DType::c64;
+    case NPY_CDOUBLE: return DType::c128;
+    default: break;
+  }
+  if (std::string_view(descriptor->typeobj->tp_name).ends_with("bfloat16")) return DType::bf16;
+  const nb::str name(nb::handle(reinterpret_cast<PyObject*>(descriptor)));
+  throw TypeError(std::string("meshmul does not support the type ") + name.c_str());
+}
+
+}  // namespace
+
+void import_numpy() {
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+}
+
+DType dtype_from(nb::handle dtype) {
+  // Our short names are not taken: to NumPy, "i8" and "f16" count bytes.
+  if (nb::isinstance<nb::str>(dtype) && nb::cast<std::string>(dtype) == "bfloat16")
+    return DType::bf16;
+  if (dtype.is_none()) throw TypeError("a dtype cannot be None");
+  PyArray_Descr* descriptor = nullptr;
+  if (PyArray_DescrConverter(dtype.ptr(), &descriptor) == 0) throw nb::python_error();
+  const nb::object owner = checked(descriptor);
+  return dtype_of_descriptor(descriptor);
+}
+
+nb::object numpy_dtype(DType type) {
+  constexpr int numbers[] = {NPY_BOOL,   NPY_INT8,   NPY_INT16,  NPY_INT32,  NPY_INT64,
+                             NPY_UINT8,  NPY_UINT16, NPY_UINT32, NPY_UINT64, NPY_HALF,
+                             NPY_NOTYPE, NPY_FLOAT,  NPY_DOUBLE, NPY_CFLOAT, NPY_CDOUBLE};
+  if (type != DType::bf16) return checked(PyArray_DescrFromType(numbers[static_cast<int>(type)]));
+  return nb::module_::import_("numpy").attr("dtype")(
+      nb::module_::import_("ml_dtypes").attr("bfloat16"));
+}
+
+bool is_numpy_array(nb::handle object) { return PyArray_Check(object.ptr()); }
+
+bool is_writable_numpy_array(nb::handle array) { return PyArray_ISWRITEABLE(as_array(array)); }
+
+std::optional<ConstView> view_of_numpy(nb::handle object) {
+  PyArrayObject* array = as_array(object);
+  const DType type = dtype_of_descriptor(PyArray_DESCR(array));
+  if (!PyArray_ISALIGNED(array) || !PyArray_ISNOTSWAPPED(array)) return std::nullopt;
+  const int shift = std::countr_zero(static_cast<unsigned>(itemsize(type)));
+  Dims shape;
+  Dims strides;
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
+    shape.push_back(PyArray_DIM(array, axis));
+    const npy_intp bytes = shape.back() > 1 ? PyArray_STRIDE(array, axis) : 0;
+    if ((bytes & (itemsize(type) - 1)) != 0) return std::nullopt;
+    strides.push_back(bytes >> shift);
+  }
+  return ConstView(PyArray_DATA(array), type, std::move(shape), std::move(strides));
+}
+
+nb::object native_numpy_copy(nb::handle values, std::optional<DType> type) {
+  nb::object array = checked(
+      PyArray_FromAny(values.ptr(), type ? new_descriptor(*type) : nullptr, 0, 0, 0, nullptr));
+  if (!array.is(values) && view_of_numpy(array)) return array;
+  return checked(PyArray_FromAny(
+      array.ptr(), new_descriptor(dtype_of_descriptor(PyArray_DESCR(as_array(array)))), 0, 0,
+      NPY_ARRAY_ENSURECOPY | NPY_ARRAY_ENSUREARRAY, nullptr));
+}
+
+nb::object numpy_over(const ConstView& view, nb::handle owner) {
+  Dims strides = view.strides();
+  for (std::int64_t& stride : strides) stride *= itemsize(view.dtype());
+  nb::object array = checked(PyArray_NewFromDescr(&PyArray_Type, new_descriptor(view.dtype()),
+                                                  view.ndim(), view.shape().data(), strides.data(),
+                                                  const_cast<void*>(view.data()), 0, nullptr));
+  if (PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()) < 0) throw nb::python_error();
+  return array;
+}
+
+}  // namespace meshmul::python

@@ -1,0 +1,46 @@
+if(CMAKE_CROSSCOMPILING)
+  set(MESHMUL_GOOGLETEST_SOURCE /usr/src/googletest CACHE PATH "GoogleTest's source")
+  set(BUILD_GMOCK OFF)
+  add_subdirectory(${MESHMUL_GOOGLETEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest REQUIRED)
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
+add_executable(meshmul_tests ${sources} ${PROJECT_SOURCE_DIR}/src/blas/gemm.cpp)
+target_include_directories(meshmul_tests PRIVATE .)
+target_compile_options(meshmul_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+target_link_libraries(meshmul_tests PRIVATE ${MESHMUL_ENGINE_LAYERS} meshmul_backends_reference
+                      GTest::gtest_main Threads::Threads)
+add_test(NAME meshmul_tests COMMAND meshmul_tests)
+
+add_library(test_rival MODULE cli/rival.cpp)
+set_target_properties(test_rival PROPERTIES CXX_VISIBILITY_PRESET default)
+
+# The wider x86 kernels once more, against a model of their instructions. Sanitized builds leave
+# them out, since they take minutes to compile.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_CXX_FLAGS MATCHES "sanitize")
+  add_library(meshmul_modelled_kernels OBJECT)
+  foreach(isa avx_vnni avx512 avx512_vnni avx512_bf16)
+    target_sources(meshmul_modelled_kernels PRIVATE ../src/backends/cpu/kernels/${isa}.cpp)
+    target_compile_definitions(meshmul_modelled_kernels PRIVATE ${isa}_set=modelled_${isa}_set)
+  endforeach()
+  target_include_directories(meshmul_modelled_kernels SYSTEM PRIVATE backends/cpu/model)
+  target_include_directories(meshmul_modelled_kernels PRIVATE ../include ../src)
+  target_compile_options(meshmul_modelled_kernels PRIVATE -Og -mavx2 -mfma -mf16c -Wno-psabi)
+  set_target_properties(meshmul_modelled_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  target_link_libraries(meshmul_tests PRIVATE meshmul_modelled_kernels)
+  target_compile_definitions(meshmul_tests PRIVATE MESHMUL_HAS_MODELS)
+endif()
+
+if(MESHMUL_BUILD_FUZZERS)
+  foreach(layer meshmul_contraction meshmul_layout meshmul_cli)
+    target_compile_options(${layer} PRIVATE -fsanitize=fuzzer-no-link)
+  endforeach()
+  foreach(name einsum npy shapes)
+    add_executable(${name}_fuzzer fuzz/${name}_fuzzer.cpp
+      "$<FILTER:$<TARGET_OBJECTS:meshmul_cli>,INCLUDE,/(npy|files|csv|shapes)\\.cpp>")
+    target_link_libraries(${name}_fuzzer PRIVATE ${MESHMUL_ENGINE_LAYERS}
+                          meshmul_command_dependencies -fsanitize=fuzzer)
+  endforeach()
+endif()

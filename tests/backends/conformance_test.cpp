@@ -1,0 +1,277 @@
+// What every kernel of every device must do. The fixed cases are faults that libraries have
+// shipped.
+#include <algorithm>
+#include <cmath>
+
+#include "backends/reference/reference_device.hpp"
+#include "base/dtypes.hpp"
+#include "base/text.hpp"
+#include "meshmul/error.hpp"
+#include "support/devices.hpp"
+
+namespace meshmul::test {
+namespace {
+
+using enum DType;
+using Conformance = OnEveryDevice;
+
+constexpr Types singles = {f32, f32, f32};
+
+TEST_P(Conformance, RandomContractionsOnEveryCandidate) {
+  Random random(1);
+  std::set<std::string> reached;
+  for (const Types types : type_combinations()) {
+    for (int i = 0; i < scaled(60); ++i) {
+      const Contraction contraction =
+          random_contraction(types, i % 4 == 3 ? 200'000 : 20'000, random);
+      const auto configs = configs_for(contraction);
+      if (configs.empty()) continue;
+      Trial trial(contraction, static_cast<Values>(i % 3), random_scaling(types.c, random), random);
+      for (backend::Config config : configs) {
+        reached.insert(config.kernel);
+        ASSERT_TRUE(trial.check(device(), *device().prepare(contraction, config)));
+        // Small blocks bring every loop's edges into a small problem.
+        for (auto& [name, value] : config.parameters) {
+          if (name.starts_with("block_") && random.below(3) > 0) value = 1 + random.below(40);
+          if (name == "slices") value = 1 + random.below(3) * random.below(2);
+        }
+        ASSERT_TRUE(trial.check(device(), *device().prepare(contraction, config)));
+      }
+    }
+    // Whatever the dice, these layouts suit every kernel.
+    for (const int transposes : {0, 2}) {
+      Trial trial(matrix_product(types, 7, 70, 37, transposes), Values::real, {}, random);
+      for (const auto& config : configs_for(trial.contraction)) reached.insert(config.kernel);
+      ASSERT_TRUE(check_all(trial));
+    }
+  }
+  reached.erase("empty");
+  EXPECT_EQ(reached, GetParam().kernels);
+}
+
+TEST_P(Conformance, EdgesFlushAgainstAnInaccessiblePage) {
+  Random random(2);
+  for (const Types types : type_combinations()) {
+    for (int i = 0; i < scaled(33); ++i) {
+      const int64_t size = 33 - i;
+      const int transposes = static_cast<int>(random.below(8));
+      Trial trial(matrix_product(types, 1 + random.below(33), size, 1 + size * 7 % 33, transposes),
+                  Values::whole, {}, random);
+      ASSERT_TRUE(check_all(trial));
+    }
+  }
+}
+
+TEST_P(Conformance, EveryTileShape) {
+  Random random(3);
+  for (const Types types : {singles,
+                            {f64, f64, f64},
+                            {bf16, bf16, f32},
+                            {f32, f16, f32},
+                            {i8, i8, i32},
+                            {u8, u8, i32}}) {
+    for (int64_t m = 1; m <= scaled(13); ++m) {
+      for (int64_t n = 1 + m % 3; n <= 70; n += 3) {
+        Trial trial(matrix_product(types, m, n, 13), Values::whole, {1, static_cast<double>(n % 2)},
+                    random);
+        ASSERT_TRUE(check_all(trial));
+      }
+    }
+  }
+}
+
+TEST_P(Conformance, ProductsLargerThanTheCaches) {
+  if (GetParam().name.ends_with("_model") || scaled(2) < 2)
+    GTEST_SKIP() << "too slow when emulated";
+  Random random(4);
+  const std::array<int64_t, 3> shapes[] = {{70, 1300, 600}, {1100, 70, 600}, {1, 2100, 1100},
+                                           {5, 1500, 900},  {700, 900, 9},   {9, 10, 40'000}};
+  for (const Types types : {singles, {bf16, bf16, bf16}, {i8, i8, i32}, {c64, c64, c64}}) {
+    for (const auto& [m, n, k] : shapes) {
+      const Contraction contraction = matrix_product(types, types.a == c64 ? m / 3 + 1 : m, n, k,
+                                                     static_cast<int>(random.below(8)));
+      if (configs_for(contraction).empty()) continue;
+      Trial trial(contraction, Values::whole, random_scaling(types.c, random), random);
+      ASSERT_TRUE(check_all(trial));
+    }
+  }
+}
+
+TEST_P(Conformance, SameBitsAtEveryThreadCountAndAlignment) {
+  Random random(5);
+  const std::array<int64_t, 4> shapes[] = {
+      {90, 150, 70, 1}, {1, 700, 600, 1}, {4, 3, 20'000, 1}, {9, 9, 9, 300}, {301, 5, 300, 1}};
+  for (const Types types : {singles, {f64, f64, f64}, {bf16, bf16, f32}, {c64, c64, c64}}) {
+    for (const auto& [m, n, k, batch] : std::span(shapes).first(scaled(5))) {
+      const Contraction contraction =
+          matrix_product(types, m, n, k, static_cast<int>(random.below(8)), batch);
+      Trial trial(contraction, Values::real, {0.3, 0.7}, random);
+      Trial moved(contraction, Values::real, trial.scaling, random);  // to other pages, or ends
+      for (const auto array : {&Trial::a, &Trial::b, &Trial::c}) {
+        std::copy_n((trial.*array).bytes().begin(), (trial.*array).bytes().size(),
+                    (moved.*array).bytes().begin());
+      }
+      for (const backend::Config& config : configs_for(contraction)) {
+        const ThreadCount one(1);
+        const auto alone = trial.run(device(), *device().prepare(contraction, config));
+        for (const int threads : {2, 7}) {
+          const ThreadCount several(threads);
+          ASSERT_TRUE(moved.run(device(), *device().prepare(contraction, config)) == alone)
+              << concat(config, " on ", threads, " threads: ", describe(contraction));
+        }
+      }
+    }
+  }
+}
+
+class KnownAnswer : public OnEveryDevice {
+ protected:
+  /// Expects every kernel to turn constant operands into a constant result.
+  static void expect(const Contraction& contraction, double a, double b, double c, Scaling scaling,
+                     double answer) {
+    Random random(6);
+    Trial trial(contraction, Values::whole, scaling, random);
+    trial.a.fill(a);
+    trial.b.fill(b);
+    trial.c.fill(c);
+    for (const backend::Config& config : configs_for(contraction)) {
+      const auto result = trial.run(device(), *device().prepare(contraction, config));
+      for (const int64_t offset : trial.c.offsets()) {
+        const auto got = reference::load(contraction.c_type, result.data(), offset).real();
+        ASSERT_TRUE(std::isnan(answer) ? std::isnan(got) : got == answer)
+            << concat(config, " gave ", got, ", not ", answer, ": ", describe(contraction));
+      }
+    }
+  }
+
+  /// The same on whole tiles and edge tiles, with B either way round.
+  static void expect(Types types, int64_t k, double a, double b, double c, Scaling scaling,
+                     double answer) {
+    for (const int transposes : {0, 2}) {
+      expect(matrix_product(types, 12, 64, k, transposes), a, b, c, scaling, answer);
+      expect(matrix_product(types, 1, 3, k, transposes), a, b, c, scaling, answer);
+    }
+  }
+
+  static constexpr Types floats[] = {singles,           {f64, f64, f64},  {f16, f16, f16},
+                                     {bf16, bf16, f32}, {f32, bf16, f32}, {c64, c64, c64}};
+};
+
+TEST_P(KnownAnswer, BetaZeroNeverReadsC) {
+  for (const Types types : floats) expect(types, 19, 1, 1, NAN, {1, 0}, 19);
+}
+
+TEST_P(KnownAnswer, AlphaZeroNeverReadsTheOperands) {
+  for (const Types types : floats) expect(types, 19, NAN, NAN, 5, {0, 1}, 5);
+}
+
+TEST_P(KnownAnswer, NoTermsGiveBetaTimesC) {
+  for (const Types types : floats) {
+    expect(matrix_product(types, 2, 3, 0, 0, 3), 1, 1, NAN, {1, 0}, 0);
+    expect(matrix_product(types, 2, 3, 0, 0, 3), 1, 1, 4, {1, 2}, 8);
+  }
+}
+
+TEST_P(KnownAnswer, ManyProductsOfOneElement) {
+  expect(matrix_product(singles, 1, 1, 1, 0, scaled(131'072)), 2, 3, NAN, {}, 6);
+}
+
+TEST_P(KnownAnswer, NarrowFloatsSumInF32) {
+  expect({bf16, bf16, bf16}, 1024, 1, 1, 0, {}, 1024);
+  expect({f16, f16, f32}, 1024, 64, 64, 0, {}, 4'194'304);
+}
+
+TEST_P(KnownAnswer, BytesNeverSaturate) {
+  expect({i8, i8, i32}, 64, 100, 100, 0, {}, 640'000);
+  expect({u8, i8, i32}, 2, 255, 127, 0, {}, 64'770);
+  expect({i8, i8, i32}, 4, -128, -128, 0, {}, 65'536);
+  expect({u8, u8, i32}, 4, 255, 255, 0, {}, 260'100);
+  expect({i16, i16, i32}, 2, -32'768, -32'768, 0, {}, -0x1p31);
+  expect({boolean, boolean, boolean}, 256, 1, 1, 0, {}, 1);
+}
+
+TEST_P(KnownAnswer, F32KeepsAllItsBits) {
+  for (const int64_t size : {1, 16, 100})
+    expect(matrix_product(singles, size, size, 1), 1024.5, 1, 0, {}, 1024.5);
+}
+
+TEST_P(KnownAnswer, ZeroTimesInfinityIsNan) {
+  for (const Types types : floats) {
+    expect(types, 5, 0, INFINITY, 0, {}, NAN);
+    expect(types, 5, INFINITY, 0, 0, {}, NAN);
+  }
+}
+
+TEST_P(KnownAnswer, ScratchMemoryCarriesNoNanOver) {
+  for (const Types types : floats) {
+    expect(matrix_product(types, 30, 130, 70, 7), NAN, NAN, 0, {}, NAN);
+    expect(matrix_product(types, 7, 5, 3, 7), 1, 1, 0, {}, 3);
+  }
+}
+
+TEST_P(KnownAnswer, HighestPrecisionKeepsBf16Subnormals) {
+  Contraction contraction = matrix_product({bf16, bf16, f32}, 12, 64, 2);
+  contraction.precision = Precision::highest;
+  expect(contraction, 0x1p-130, 0x1p20, 0, {}, 0x1p-109);
+}
+
+TEST_P(Conformance, OffsetsBeyond32Bits) {
+  constexpr int64_t far = int64_t{1} << 30;
+  const GuardedBytes memory(5 * far * sizeof(float));
+  auto* const a = reinterpret_cast<float*>(memory.data());
+  float* const b = a + 8;
+  float* const c = a + 16;
+  const Contraction contraction = {
+      .m = {{5, far, 0, far}}, .n = {{5, 0, 1, 1}}, .k = {{5, 1, far, 0}}};
+  for (const backend::Config& config : configs_for(contraction)) {
+    for (int64_t i = 0; i < 25; ++i) {
+      a[i / 5 * far + i % 5] = static_cast<float>(i);
+      b[i / 5 * far + i % 5] = i % 6 == 0 ? 2 : 0;
+      c[i / 5 * far + i % 5] = NAN;
+    }
+    device().prepare(contraction, config)->launch({a, b, c});
+    for (int64_t i = 0; i < 25; ++i) ASSERT_EQ(c[i / 5 * far + i % 5], 2 * i) << concat(config);
+  }
+}
+
+TEST_P(Conformance, AConfigCarriesOverToOtherSizes) {
+  Random random(7);
+  Trial trial(matrix_product(singles, 33, 47, 126), Values::whole, {}, random);
+  for (const backend::Config& config : configs_for(matrix_product(singles, 33, 47, 128))) {
+    EXPECT_TRUE(trial.check(device(), *device().prepare(trial.contraction, config)));
+  }
+  EXPECT_THROW(device().prepare(trial.contraction, {"no such kernel", {}}), ValueError);
+}
+
+TEST_P(Conformance, CopiesConvertBetweenAllTypes) {
+  Random random(8);
+  reference::ReferenceDevice oracle;
+  for (const DType from : all_dtypes) {
+    for (const DType to : all_dtypes) {
+      Contraction layout = random_contraction({from, from, to}, 3000, random);
+      layout.n.clear();
+      layout.k.clear();
+      Map map = {layout.m, from, to};
+      map.indices.insert(map.indices.end(), layout.batch.begin(), layout.batch.end());
+      Storage source(from, {&map.indices}, &Index::a, true);
+      source.fill(Values::special, random);
+      const Storage got(to, {&map.indices}, &Index::c, true);
+      const Storage expected(to, {&map.indices}, &Index::c, true);
+      device().prepare(map)->launch({.a = source.data(), .c = got.data()});
+      oracle.prepare(map)->launch({.a = source.data(), .c = expected.data()});
+      for (const int64_t offset : got.offsets()) {
+        const bool both_nan = std::isnan(std::abs(got.at(offset).real() + got.at(offset).imag())) &&
+                              std::isnan(expected.at(offset).real() + expected.at(offset).imag());
+        ASSERT_TRUE(both_nan || got.at(offset) == expected.at(offset)) << describe(layout);
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(tested_devices()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, KnownAnswer, testing::ValuesIn(tested_devices()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace meshmul::test

@@ -1,0 +1,71 @@
+// What the CPU back end makes of the machine: its instructions and its quota.
+#include <gtest/gtest.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <map>
+
+#include "backends/cpu/hardware.hpp"
+#include "backends/cpu/table.hpp"
+#include "backends/cpu/thread_count.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul::cpu {
+namespace {
+
+TEST(Features, NeedTheOperatingSystemsSupport) {
+  X86Registers everything = {~0U, ~0U, ~0U, ~0U, ~0U, 0xe7};
+  EXPECT_NE(decode_features(everything) & feature::avx512_bf16, 0);
+  everything.xcr0 = 0x7;
+  EXPECT_EQ(decode_features(everything), feature::avx2 | feature::avx_vnni);
+  everything.xcr0 = 0x3;
+  EXPECT_EQ(decode_features(everything), 0);
+}
+
+TEST(KernelTable, OffersOnlyWhatTheCpuAndTheUserAllow) {
+  EXPECT_EQ(usable_sets(0).size(), 1);
+  EXPECT_EQ(usable_sets(0, "avx512").size(), 1);
+  EXPECT_EQ(usable_sets(~0U, "portable").size(), 1);
+  EXPECT_EQ(usable_sets(~0U), built_sets());
+  EXPECT_THROW(usable_sets(~0U, "sse9"), ValueError);
+}
+
+std::optional<double> quota_in(const std::map<std::string, std::string>& files) {
+  const auto root =
+      std::filesystem::path(testing::TempDir()) / ("meshmul-" + std::to_string(getpid()));
+  for (const auto& [name, text] : files) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text;
+  }
+  const auto quota = cgroup_quota(root);
+  std::filesystem::remove_all(root);
+  return quota;
+}
+
+TEST(Quota, IsTheTightestOnTheWayToTheRoot) {
+  EXPECT_EQ(quota_in({{"proc/self/cgroup", "0::/pod/job\n"},
+                      {"sys/fs/cgroup/pod/cpu.max", "250000 100000\n"},
+                      {"sys/fs/cgroup/pod/job/cpu.max", "max 100000\n"}}),
+            2.5);
+  EXPECT_EQ(quota_in({{"proc/self/cgroup", "4:cpu,cpuacct:/elsewhere\n"},
+                      {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n"},
+                      {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}}),
+            0.5);
+  EXPECT_EQ(quota_in({{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "max 100000\n"}}),
+            std::nullopt);
+}
+
+TEST(Affinity, LimitsTheAvailableCpus) {
+  cpu_set_t saved;
+  cpu_set_t one;
+  sched_getaffinity(0, sizeof saved, &saved);
+  CPU_ZERO(&one);
+  CPU_SET(sched_getcpu(), &one);
+  sched_setaffinity(0, sizeof one, &one);
+  EXPECT_EQ(available_cpus(), 1);
+  sched_setaffinity(0, sizeof saved, &saved);
+}
+
+}  // namespace
+}  // namespace meshmul::cpu

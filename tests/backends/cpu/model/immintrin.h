@@ -1,0 +1,108 @@
+// Stands in for the instructions beyond AVX2, so that their kernels' own source is tested on any
+// x86 machine. Each function follows the operation that Intel's manual gives.
+#pragma once
+
+#include_next <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+// The kernels then leave the choice of registers to the compiler.
+#undef __AVX2__
+
+namespace model {
+namespace {
+
+template <class T, class Vector>
+T lane(const Vector& vector, int i) {
+  T value;
+  std::memcpy(&value, reinterpret_cast<const char*>(&vector) + i * sizeof(T), sizeof(T));
+  return value;
+}
+
+template <class Vector, class T, class Function>
+Vector each_lane(const Function& function) {
+  T lanes[sizeof(Vector) / sizeof(T)];
+  for (int i = 0; i < static_cast<int>(sizeof(Vector) / sizeof(T)); ++i) lanes[i] = function(i);
+  Vector vector;
+  std::memcpy(&vector, lanes, sizeof vector);
+  return vector;
+}
+
+inline bool has(unsigned mask, int i) { return (mask >> i & 1) != 0; }
+
+inline __m512 masked_load(unsigned mask, const void* from) {
+  __m512 vector = {};
+  for (int i = 0; i < 16; ++i) {
+    if (has(mask, i))
+      std::memcpy(reinterpret_cast<char*>(&vector) + 4 * i, static_cast<const char*>(from) + 4 * i,
+                  4);
+  }
+  return vector;
+}
+
+inline void masked_store(void* to, unsigned mask, __m512 vector) {
+  for (int i = 0; i < 16; ++i) {
+    if (has(mask, i))
+      std::memcpy(static_cast<char*>(to) + 4 * i, reinterpret_cast<char*>(&vector) + 4 * i, 4);
+  }
+}
+
+inline __m512 fused(__m512 a, __m512 b, __m512 c) {
+  return each_lane<__m512, float>([&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); });
+}
+
+inline __m512d fused(__m512d a, __m512d b, __m512d c) {
+  return each_lane<__m512d, double>([&](int i) { return __builtin_fma(a[i], b[i], c[i]); });
+}
+
+inline __m512 widen_halves(unsigned mask, __m256i halves) {
+  return each_lane<__m512, float>(
+      [&](int i) { return has(mask, i) ? _cvtsh_ss(lane<std::uint16_t>(halves, i)) : 0; });
+}
+
+inline __m512i extend_words(unsigned mask, __m256i words) {
+  return each_lane<__m512i, std::uint32_t>(
+      [&](int i) { return has(mask, i) ? lane<std::uint16_t>(words, i) : 0; });
+}
+
+template <class A, class B, class Vector>
+Vector integer_dot(Vector sums, Vector a, Vector b) {
+  return each_lane<Vector, std::uint32_t>([&](int i) {
+    constexpr int count = 4 / sizeof(A);
+    auto sum = lane<std::uint32_t>(sums, i);
+    for (int k = count * i; k < count * (i + 1); ++k)
+      sum += static_cast<std::uint32_t>(lane<A>(a, k) * lane<B>(b, k));
+    return sum;
+  });
+}
+
+inline __m512 bf16_dot(__m512 sums, __m512bh a, __m512bh b) {
+  const auto flushed = [](float value) {
+    return __builtin_fabsf(value) < 0x1p-126F ? 0 * value : value;
+  };
+  const auto widened = [&](const __m512bh& vector, int k) {
+    return flushed(lane<float>(std::uint32_t{lane<std::uint16_t>(vector, k)} << 16, 0));
+  };
+  return each_lane<__m512, float>([&](int i) {
+    float sum = flushed(sums[i]);
+    for (const int k : {2 * i + 1, 2 * i})
+      sum = flushed(__builtin_fmaf(widened(a, k), widened(b, k), sum));
+    return sum;
+  });
+}
+
+}  // namespace
+}  // namespace model
+
+#define _mm512_maskz_loadu_ps model::masked_load
+#define _mm512_mask_storeu_ps model::masked_store
+#define _mm512_fmadd_ps model::fused
+#define _mm512_fmadd_pd model::fused
+#define _mm512_maskz_cvtph_ps model::widen_halves
+#define _mm512_maskz_cvtepu16_epi32 model::extend_words
+#define _mm512_madd_epi16(a, b) model::integer_dot<std::int16_t, std::int16_t>(__m512i{}, a, b)
+#define _mm512_dpbusd_epi32 model::integer_dot<std::uint8_t, std::int8_t>
+#define _mm256_dpbusd_avx_epi32 model::integer_dot<std::uint8_t, std::int8_t>
+#define _mm512_dpbf16_ps model::bf16_dot

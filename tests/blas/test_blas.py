@@ -1,0 +1,76 @@
+"""The BLAS library, through Netlib's testers and through calls that they leave out."""
+
+import ctypes
+import os
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+NETLIB = Path("/usr/lib") / (sysconfig.get_config_var("MULTIARCH") or "") / "blas"
+TYPES = {"s": "float32", "d": "float64", "c": "complex64", "z": "complex128"}
+
+
+@pytest.fixture
+def library(prefix):
+    return prefix / "lib" / "libmeshmul_blas.so"
+
+
+@pytest.mark.parametrize("letter", TYPES)
+@pytest.mark.parametrize(
+    ("tester", "data", "symbol", "passes"),
+    [("xblat3{}", "{}blat3.in", "{}gemm_", 2), ("x{}cblat3", "{}in3", "cblas_{}gemm", 3)],
+)
+def test_netlib(library, tmp_path, letter, tester, data, symbol, passes):
+    if not (NETLIB / tester.format(letter)).exists():
+        pytest.skip("Netlib's testers are absent; install libblas-test")
+    done = subprocess.run(
+        NETLIB / tester.format(letter),
+        input=(NETLIB / data.format(letter)).read_text(),
+        env=os.environ
+        | {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": str(NETLIB), "LD_DEBUG": "bindings"},
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        check=True,
+    )
+    # The testers exit with 0 whatever happens, and would pass without us.
+    assert f"to {library} [0]: normal symbol `{symbol.format(letter)}'" in done.stderr
+    report = done.stdout + "".join(path.read_text() for path in tmp_path.glob("*.out"))
+    lines = [line for line in report.splitlines() if f"{letter}gemm " in line.lower()]
+    assert len(lines) == passes and all("PASSED" in line for line in lines), report
+
+
+def gemm(library, letter, alpha, a, b, beta, c, depth, leading=3):
+    def factor(value):
+        if letter in "cz":
+            return np.array(value, TYPES[letter]).ctypes
+        return (ctypes.c_float if letter == "s" else ctypes.c_double)(value)
+
+    routine = getattr(ctypes.CDLL(library), f"cblas_{letter}gemm")
+    a, b = (None if x is None else x.ctypes for x in (a, b))
+    routine(101, 111, 111, 3, 3, depth, factor(alpha), a, leading, b, 3, factor(beta), c.ctypes, 3)
+    return set(c.ravel().tolist())
+
+
+@pytest.mark.parametrize("letter", TYPES)
+def test_what_must_not_be_read(library, letter):
+    ones = np.ones((3, 3), TYPES[letter])
+    assert gemm(library, letter, 1, ones, ones, 0, ones * np.nan, 3) == {3}
+    assert gemm(library, letter, 0, None, None, 1, ones * 5, 3) == {5}
+    assert gemm(library, letter, 0, None, None, 0, ones * np.nan, 3) == {0}
+    assert gemm(library, letter, np.nan, None, None, 2, ones * 5, 0) == {10}
+
+
+def test_a_bad_argument_is_reported_with_no_other_blas(library, capfd):
+    ones = np.ones((3, 3), "f4")
+    assert gemm(library, "s", 1, ones, ones, 0, ones * 7, 3, leading=2) == {7}
+    assert "cblas_sgemm" in capfd.readouterr().err
+
+
+def test_it_exports_gemm_alone(library):
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
+    wanted = {name for x in TYPES for name in (f"cblas_{x}gemm", f"{x}gemm_")}
+    assert {line.split()[-1] for line in listing.splitlines()} == wanted

@@ -1,0 +1,57 @@
+import os
+import subprocess
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import meshmul
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("MESHMUL_TEST_EXAMPLES", 400)),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def prefix():
+    """The folder that holds bin/ and lib/ for the package under test."""
+    return (Path(meshmul.__file__).parent / "bin").resolve().parent
+
+
+@pytest.fixture(scope="session")
+def cases(repository):
+    """Outside test vectors, which the project does not ship."""
+    folder = Path(os.environ.get("MESHMUL_CASES", repository.parent / "shared" / "cases"))
+    if not folder.is_dir():
+        pytest.skip("the outside test vectors are absent; set MESHMUL_CASES to their folder")
+    return folder
+
+
+@pytest.fixture
+def command(prefix, tmp_path):
+    """Runs `meshmul` in the test's own folder, and checks its exit status."""
+
+    def run(*arguments, status=0, **environment):
+        done = subprocess.run(
+            [prefix / "bin" / "meshmul", *map(str, arguments)],
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
+            env={**os.environ, "MESHMUL_CACHE_DIR": str(tmp_path / "cache"), **environment},
+            timeout=300,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run

@@ -1,0 +1,71 @@
+#include "support/devices.hpp"
+
+#include "backends/cpu/cpu_device.hpp"
+#include "backends/cpu/hardware.hpp"
+#include "meshmul/device.hpp"
+
+namespace meshmul::cpu {
+extern const KernelSet modelled_avx512_bf16_set, modelled_avx512_vnni_set, modelled_avx512_set,
+    modelled_avx_vnni_set;
+}
+
+namespace meshmul::test {
+namespace {
+
+using namespace cpu;
+
+/// The same source compiled against plain loops in place of the instructions, or null.
+const KernelSet* model_of([[maybe_unused]] const KernelSet& set) {
+#ifdef MESHMUL_HAS_MODELS
+  if ((hardware().features & feature::avx2) == 0) return nullptr;
+  for (const KernelSet* model : {&modelled_avx512_bf16_set, &modelled_avx512_vnni_set,
+                                 &modelled_avx512_set, &modelled_avx_vnni_set}) {
+    if (model->features == set.features) return model;
+  }
+#endif
+  return nullptr;
+}
+
+}  // namespace
+
+std::vector<TestedDevice> tested_devices() {
+  std::vector<TestedDevice> devices;
+  KernelSets narrower;
+  for (auto set = built_sets().rbegin(); set != built_sets().rend(); ++set) {
+    const bool is_real = ((*set)->features & ~hardware().features) == 0;
+    const KernelSet* tested = is_real ? *set : model_of(**set);
+    if (tested == nullptr) continue;
+    KernelSets sets = narrower;
+    sets.insert(sets.begin(), tested);
+    if (is_real) narrower = sets;
+    const std::string first = tested->kernels.items->name;
+    TestedDevice entry = {first.substr(first.rfind('_') + 1) + (is_real ? "" : "_model"),
+                          std::make_shared<CpuDevice>(sets),
+                          {}};
+    for (const KernelInfo& kernel : items(tested->kernels)) entry.kernels.insert(kernel.name);
+    devices.push_back(std::move(entry));
+  }
+  return devices;
+}
+
+std::vector<backend::Config> OnEveryDevice::configs_for(const Contraction& contraction) {
+  std::vector<backend::Config> configs = device().candidates(contraction);
+  if (contraction.flops() > 0) {
+    std::erase_if(configs,
+                  [](const auto& config) { return !GetParam().kernels.contains(config.kernel); });
+  }
+  return configs;
+}
+
+testing::AssertionResult OnEveryDevice::check_all(Trial& trial) {
+  for (const backend::Config& config : configs_for(trial.contraction)) {
+    auto outcome = trial.check(device(), *device().prepare(trial.contraction, config));
+    if (!outcome) return outcome;
+  }
+  return testing::AssertionSuccess();
+}
+
+ThreadCount::ThreadCount(int count) : saved_(get_num_threads()) { set_num_threads(count); }
+ThreadCount::~ThreadCount() { set_num_threads(saved_); }
+
+}  // namespace meshmul::test

@@ -1,0 +1,202 @@
+#include "support/trial.hpp"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#include "backends/reference/reference_device.hpp"
+#include "base/dtypes.hpp"
+#include "base/text.hpp"
+#include "device/host_device.hpp"
+
+namespace meshmul::test {
+namespace {
+
+double smallest_subnormal(DType type) {
+  switch (real_type(type)) {
+    case DType::f16: return 0x1p-24;
+    case DType::bf16: return 0x1p-133;
+    case DType::f32: return FLT_TRUE_MIN;
+    default: return DBL_TRUE_MIN;
+  }
+}
+
+/// Absolute values as f64, laid out as the storage is.
+std::vector<double> magnitudes(const Storage& storage) {
+  std::vector<double> values(storage.bytes().size() / itemsize(storage.type()));
+  for (const int64_t offset : storage.offsets()) {
+    const std::complex<double> value = storage.at(offset);
+    const auto finite = [](double part) { return std::isfinite(part) ? std::abs(part) : 0; };
+    values[storage.origin() + offset] = finite(value.real()) + finite(value.imag());
+  }
+  return values;
+}
+
+bool agree(long double got, long double expected, double tolerance) {
+  if (std::isnan(expected)) return std::isnan(got);
+  return got == expected || (std::isfinite(expected) && std::abs(got - expected) <= tolerance);
+}
+
+}  // namespace
+
+Storage::Storage(DType type, const std::vector<const IndexGroup*>& groups, IndexMap Index::* member,
+                 bool flush_with_end)
+    : type_(type) {
+  IndexGroup all;
+  for (const IndexGroup* group : groups) all.insert(all.end(), group->begin(), group->end());
+  offsets_ = reference::offsets_of(all, member);
+  int64_t count = 0;
+  if (!offsets_.empty()) {
+    const auto [lowest, highest] = std::minmax_element(offsets_.begin(), offsets_.end());
+    origin_ = -*lowest;
+    count = *highest - *lowest + 1;
+  }
+  memory_ = std::make_unique<GuardedBytes>(count * itemsize(type), flush_with_end);
+  std::fill(bytes().begin(), bytes().end(),
+            type == DType::boolean ? std::byte{1} : std::byte{0xff});
+}
+
+void Storage::fill(std::complex<double> value) {
+  for (const int64_t offset : offsets_) set(offset, value);
+}
+
+void Storage::fill(Values values, Random& random) {
+  const auto part = [&]() -> double {
+    if (values == Values::whole) return static_cast<double>(random.below(7) - 3);
+    if (values == Values::real || random.below(static_cast<int64_t>(offsets_.size()) + 1) > 3)
+      return random.uniform();
+    const double specials[] = {NAN, INFINITY, -INFINITY, 0, 3 * smallest_subnormal(type_)};
+    return specials[random.below(std::ssize(specials))];
+  };
+  for (const int64_t offset : offsets_) {
+    if (is_inexact(type_)) {
+      const double real = part();
+      set(offset, {real, is_complex(type_) ? part() : 0});
+    } else if (type_ == DType::boolean) {
+      set(offset, random.below(5) == 0 ? 1 : 0);
+    } else {
+      random.fill(static_cast<std::byte*>(data()) + offset * itemsize(type_), type_, 1);
+    }
+  }
+}
+
+std::complex<double> Storage::at(int64_t offset) const {
+  return std::complex<double>(reference::load(type_, data(), offset));
+}
+
+void Storage::set(int64_t offset, std::complex<double> value) {
+  reference::store(type_, data(), offset, value);
+}
+
+Trial::Trial(Contraction given, Values values, Scaling scaling, Random& random)
+    : contraction(std::move(given)),
+      scaling(scaling),
+      a(contraction.a_type, {&contraction.batch, &contraction.m, &contraction.k}, &Index::a,
+        random.below(4) > 0),
+      b(contraction.b_type, {&contraction.batch, &contraction.k, &contraction.n}, &Index::b,
+        random.below(4) > 0),
+      c(contraction.c_type, {&contraction.batch, &contraction.m, &contraction.n}, &Index::c,
+        random.below(4) > 0),
+      exact_(values == Values::whole && is_inexact(a.type()) && is_inexact(b.type())) {
+  a.fill(values, random);
+  b.fill(values, random);
+  if (scaling.beta != 0.0) c.fill(values, random);
+  // The bf16 dot product may flush subnormals, unless the precision is highest.
+  if (a.type() != DType::bf16 || b.type() != DType::bf16 ||
+      contraction.precision == Precision::highest)
+    return;
+  for (Storage* operand : {&a, &b}) {
+    for (const int64_t offset : operand->offsets()) {
+      if (std::abs(operand->at(offset)) < FLT_MIN) operand->set(offset, 0);
+    }
+  }
+}
+
+void Trial::consult_oracle() {
+  reference::ReferenceDevice oracle;
+  expected_ = original_;
+  oracle.prepare(contraction)
+      ->launch({a.data(), b.data(), expected_.data() + c.origin() * itemsize(c.type()), scaling});
+  if (!is_inexact(c.type())) return;
+
+  tolerances_.resize(original_.size() / itemsize(c.type()));
+  if (exact_) return;
+  Contraction bound = contraction;
+  bound.a_type = bound.b_type = bound.c_type = DType::f64;
+  const std::vector<double> a_sizes = magnitudes(a);
+  const std::vector<double> b_sizes = magnitudes(b);
+  tolerances_ = magnitudes(c);
+  oracle.prepare(bound)->launch({a_sizes.data() + a.origin(),
+                                 b_sizes.data() + b.origin(),
+                                 tolerances_.data() + c.origin(),
+                                 {std::abs(scaling.alpha), std::abs(scaling.beta)}});
+  const DType accumulator = contraction.accumulator();
+  const double terms =
+      static_cast<double>(extent_of(contraction.k) + 2) * (is_complex(accumulator) ? 2 : 1);
+  const double underflow = 4 * smallest_subnormal(accumulator);
+  for (double& tolerance : tolerances_) {
+    const double rounding = c.type() == accumulator ? 0
+                                                    : 2 * unit_roundoff(c.type()) * tolerance +
+                                                          smallest_subnormal(c.type());
+    tolerance = terms * (unit_roundoff(accumulator) * tolerance + underflow) + rounding;
+  }
+}
+
+std::vector<std::byte> Trial::run(backend::Device& device, const backend::Kernel& kernel) {
+  if (original_.empty()) original_.assign(c.bytes().begin(), c.bytes().end());
+  std::copy(original_.begin(), original_.end(), c.bytes().begin());
+  kernel.launch({a.data(), b.data(), c.data(), scaling});
+  device.record()->wait_for_seconds();
+  std::vector<std::byte> result(c.bytes().begin(), c.bytes().end());
+  std::copy(original_.begin(), original_.end(), c.bytes().begin());
+  return result;
+}
+
+testing::AssertionResult Trial::check(backend::Device& device, const backend::Kernel& kernel) {
+  std::vector<std::byte> result = run(device, kernel);
+  if (expected_.empty()) consult_oracle();
+  if (result == expected_) return testing::AssertionSuccess();
+  const auto failure = [&] {
+    return testing::AssertionFailure()
+           << concat(kernel.config(), "\n", describe(contraction), "\nalpha ", scaling.alpha,
+                     ", beta ", scaling.beta, "\n");
+  };
+  const int size = itemsize(c.type());
+  for (const int64_t offset : c.offsets()) {
+    const int64_t position = c.origin() + offset;
+    if (std::memcmp(&result[position * size], &expected_[position * size], size) == 0) continue;
+    const auto got = reference::load(c.type(), result.data(), position);
+    const auto expected = reference::load(c.type(), expected_.data(), position);
+    if (!is_inexact(c.type()) || !agree(got.real(), expected.real(), tolerances_[position]) ||
+        !agree(got.imag(), expected.imag(), tolerances_[position])) {
+      return failure() << "at offset " << offset << ": " << got << " should be " << expected;
+    }
+    std::memcpy(&result[position * size], &expected_[position * size], size);
+  }
+  if (result != expected_) return failure() << "a byte between C's elements was written";
+  return testing::AssertionSuccess();
+}
+
+std::string describe(const Contraction& contraction) {
+  std::string text =
+      concat(contraction.a_type, contraction.conjugate_a ? "*" : "", " x ", contraction.b_type,
+             contraction.conjugate_b ? "*" : "", " -> ", contraction.c_type);
+  const auto strides = [](const IndexMap& map) {
+    std::string levels;
+    for (const auto level : map.levels()) levels += concat(level.stride, "/", level.period, ":");
+    return concat(levels, map.stride());
+  };
+  for (const auto& [name, group] : {std::pair{"batch", &contraction.batch},
+                                    {"m", &contraction.m},
+                                    {"n", &contraction.n},
+                                    {"k", &contraction.k}}) {
+    text += concat("; ", name);
+    for (const Index& index : *group)
+      text += concat(" ", index.extent, "(", strides(index.a), ",", strides(index.b), ",",
+                     strides(index.c), ")");
+  }
+  return text;
+}
+
+}  // namespace meshmul::test
