@@ -8,7 +8,8 @@ endmacro()
 
 meshmul_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
+  # Tuned for any other core, g++ parks pointers in vector registers, at the multiplies' expense.
+  set(avx2 -mavx2 -mfma -mf16c -mtune=znver2 -fno-tree-vectorize)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   meshmul_kernels(avx2 ${avx2})
   meshmul_kernels(avx_vnni ${avx2} -mavxvnni)
@@ -48,11 +49,12 @@ target_compile_features(meshmul PUBLIC cxx_std_20)
 target_link_options(meshmul PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 
-# The clients see the public headers, and no more of the engine.
+# The clients see the public headers and `base`, and no more of the engine.
 add_library(meshmul_blas SHARED blas/gemm.cpp)
 add_library(meshmul::blas ALIAS meshmul_blas)
 set_target_properties(meshmul_blas PROPERTIES EXPORT_NAME blas)
 target_link_libraries(meshmul_blas PRIVATE meshmul)
+target_include_directories(meshmul_blas PRIVATE .)
 target_link_options(meshmul_blas PRIVATE
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/blas/exports.map)
 

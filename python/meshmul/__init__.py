@@ -1,5 +1,7 @@
 """Fast matrix products and tensor contractions, on arrays of any layout."""
 
+from typing import TYPE_CHECKING
+
 from meshmul import _threadpoolctl
 from meshmul._core import (
     Array,
@@ -16,6 +18,9 @@ from meshmul._core import (
     tensordot,
 )
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
 __all__ = [
     "Array",
     "Device",
@@ -30,5 +35,10 @@ __all__ = [
     "set_num_threads",
     "tensordot",
 ]
+
+def _restore_array(values: "ArrayLike") -> Array:
+    """Stored pickles name this function, so it keeps its name and its meaning."""
+    return device_put(values)
+
 
 _threadpoolctl.register()

@@ -105,7 +105,7 @@ void add_array(nb::module_& module) {
       .def("__dlpack_device__", [](const Array&) { return nb::make_tuple(1, 0); })
       .def("__reduce__",
            [](Self self) {
-             return nb::make_tuple(nb::module_::import_("meshmul").attr("device_put"),
+             return nb::make_tuple(nb::module_::import_("meshmul").attr("_restore_array"),
                                    nb::make_tuple(as_numpy(self)));
            })
       .def("__repr__", represent);

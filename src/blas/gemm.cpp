@@ -1,11 +1,14 @@
 // The gemm routines of the Fortran BLAS and of CBLAS, with 32-bit integers.
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cctype>
 #include <complex>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 
+#include "base/per_thread.hpp"
 #include "meshmul/meshmul.hpp"
 
 // Defined by the program or by a BLAS behind us, if by anyone.
@@ -20,6 +23,7 @@ namespace {
 
 using meshmul::ConstView;
 using meshmul::Dims;
+using meshmul::Plan;
 
 // CBLAS's own numbers.
 constexpr int row_major = 101, column_major = 102;
@@ -58,19 +62,45 @@ struct Gemm {
     return c_leading < std::max(1, m) ? 13 : 0;
   }
 
+  /// As the transposed product, whose result is row-major.
+  Plan make_plan(int depth) const {
+    const auto transposed = [&](const Factor& x, int rows, int columns) {
+      return ConstView(x.data, type, {columns, rows},
+                       x.is_transposed() ? Dims{1, x.leading} : Dims{x.leading, 1});
+    };
+    return Plan::matmul(transposed(b, depth, n), transposed(a, m, depth),
+                        ConstView(c, type, {n, m}, {c_leading, 1}),
+                        {.conjugate_lhs = b.operation == conjugate_transpose,
+                         .conjugate_rhs = a.operation == conjugate_transpose});
+  }
+
+  /// From this thread's recent plans: making the views alone takes longer than a small product.
+  const Plan& plan() const {
+    using Key = std::array<int, 7>;
+    struct Entry {
+      Key key = {};
+      std::optional<Plan> plan;
+    };
+    const int depth = scaling.alpha == 0.0 ? 0 : k;  // then A and B need not exist
+    const Key key = {m,
+                     n,
+                     depth,
+                     a.leading,
+                     b.leading,
+                     c_leading,
+                     static_cast<int>(type) << 16 | a.operation << 8 | b.operation};
+    std::uint64_t hash = 0;
+    for (const int word : key) hash = std::rotl(hash, 9) + word;
+    auto& entries = meshmul::per_thread<std::array<Entry, 1024>>();
+    Entry& entry = entries[(hash * 0x9e3779b97f4a7c15 >> 32) % entries.size()];
+    if (entry.key != key) entry = {key, make_plan(depth)};
+    return *entry.plan;
+  }
+
   void run(const char* routine) const noexcept {
     if (m == 0 || n == 0) return;
-    const int depth = scaling.alpha == 0.0 ? 0 : k;  // then A and B need not exist
     try {
-      // As the transposed product, whose result is row-major.
-      const auto transposed = [&](const Factor& x, int rows, int columns) {
-        return ConstView(x.data, type, {columns, rows},
-                         x.is_transposed() ? Dims{1, x.leading} : Dims{x.leading, 1});
-      };
-      meshmul::matmul(transposed(b, depth, n), transposed(a, m, depth),
-                      meshmul::View(c, type, {n, m}, {c_leading, 1}), scaling,
-                      {.conjugate_lhs = b.operation == conjugate_transpose,
-                       .conjugate_rhs = a.operation == conjugate_transpose});
+      plan().run(b.data, a.data, c, scaling);
     } catch (const std::exception& error) {
       // The BLAS has no way to report this, and going on would leave a wrong result.
       std::fprintf(stderr, "meshmul: %s failed: %s\n", routine, error.what());

@@ -5,7 +5,6 @@
 #include <new>
 #include <optional>
 
-#include "backends/cpu/hardware.hpp"
 #include "backends/cpu/packing.hpp"
 #include "backends/cpu/partition.hpp"
 #include "backends/cpu/pool.hpp"
@@ -66,12 +65,10 @@ class Worker {
     args.a_next = p_.a.batch.stride();
     args.b_next = p_.b.batch.stride();
     args.c_next = p_.c.batch.stride();
-    const int64_t l2 = hardware().l2;
-    args.fetch_a = (s_.pack_a || p_.a.is_dense(p_.a.columns)) && p_.m * p_.k * p_.a.size() > l2 / 2;
-    args.fetch_c = p_.m * p_.n * p_.c.size() > l2 / 2 && (!storer_ || p_.k > s_.block_k);
+    args.fetch_c = s_.fetch_c && (!storer_ || p_.k > s_.block_k);
     for (int64_t batch = task.batch.begin; batch < task.batch.end; batch += args.count) {
       // Products that need no copy go to the kernel together.
-      args.count = s_.pack_a || s_.pack_b || s_.copy_b || storer_ || p_.k > s_.block_k
+      args.count = s_.pack_a || s_.pack_b || s_.copy_b || s_.fetch_b || storer_ || p_.k > s_.block_k
                        ? 1
                        : task.batch.end - batch;
       for (const Matrices* array : {&p_.a, &p_.b, &p_.c})
@@ -100,21 +97,36 @@ class Worker {
                            task.m.begin * sums_row_ + task.n.begin * itemsize(p_.accumulator);
     for (int64_t k0 = task.k.begin; k0 < task.k.end; k0 += s_.block_k) {
       const Range k = task.k.piece(k0, s_.block_k);
-      a_.load(args, a, task.m, k);
+      // With one block of B, each row of A is used once, so a few are packed at a time, in cache.
+      // Likewise a few rows of sums pass through scratch memory, if one block of K completes them.
+      const bool streams_a = s_.pack_a && task.n.size() <= s_.block_n;
+      const bool streams_c = storer_ && s_.slices == 1 && p_.k <= s_.block_k;
+      const int64_t rows = streams_a || streams_c ? Storer::max_rows : task.m.size();
+      args.fetch_a = s_.fetch_a && !streams_a;
+      if (!streams_a) a_.load(a, task.m, k);
       for (int64_t n0 = task.n.begin; n0 < task.n.end; n0 += s_.block_n) {
         const Range n = task.n.piece(n0, s_.block_n);
         b_.load(args, b, k, n);
-        if (b_.fetches_ahead()) list_next_block(args, operands, task, batch, k, n);
-        if (!storer_) {
-          args.alpha = operands.scaling.alpha.real();
-          args.beta = k0 == task.k.begin ? operands.scaling.beta.real() : 1;
-          multiply_into_c(args, c, task.m, n);
-        } else if (s_.slices == 1 && p_.k <= s_.block_k) {
-          multiply_and_store_strips(args, c, task.m, n, operands.scaling);
-        } else {
-          byte* block = sums + (n0 - task.n.begin) * itemsize(p_.accumulator);
-          multiply_into_sums(args, block, k0 != task.k.begin);
-          if (s_.slices == 1 && k.end == task.k.end) store(c, task.m, n, block, operands.scaling);
+        if (s_.fetch_b) list_next_block(args, operands, task, batch, k, n);
+        const int64_t lines = args.line_count;
+        for (int64_t m0 = task.m.begin; m0 < task.m.end; m0 += rows) {
+          const Range m = task.m.piece(m0, rows);
+          if (streams_a) a_.load(a, m, k);
+          a_.describe(args, m);
+          if (rows < task.m.size()) args.line_count = lines * m.size() / task.m.size();
+          if (!storer_) {
+            args.alpha = operands.scaling.alpha.real();
+            args.beta = k0 == task.k.begin ? operands.scaling.beta.real() : 1;
+            multiply_into_c(args, c, m, n);
+          } else {
+            byte* block = streams_c ? sums
+                                    : sums + (m0 - task.m.begin) * sums_row_ +
+                                          (n0 - task.n.begin) * itemsize(p_.accumulator);
+            multiply_into_sums(args, block, k0 != task.k.begin);
+            if (s_.slices == 1 && k.end == task.k.end) store(c, m, n, block, operands.scaling);
+          }
+          args.lines += args.line_count;
+          if (s_.copy_b && args.rows > s_.kernel->rows) b_.read_from_copy(args);
         }
       }
     }
@@ -157,26 +169,6 @@ class Worker {
     args.alpha = 1;
     args.beta = add ? 1 : 0;
     s_.kernel->run(args);
-  }
-
-  /// With one block of K, a few rows at a time pass through scratch while it is still in cache.
-  void multiply_and_store_strips(const BlockArgs& whole, byte* c, Range m, Range n,
-                                 const Scaling& scaling) {
-    BlockArgs args = whole;
-    for (int64_t done = 0; done < m.size(); done += Storer::max_rows) {
-      const Range rows = m.piece(m.begin + done, Storer::max_rows);
-      args.rows = rows.size();
-      if (whole.a_rows != nullptr) {
-        args.a_rows = whole.a_rows + done;
-      } else {
-        args.a = whole.a + done * whole.a_row;
-      }
-      const int64_t lines_done = whole.line_count * done / m.size();
-      args.lines = whole.lines + lines_done;
-      args.line_count = whole.line_count * (done + args.rows) / m.size() - lines_done;
-      multiply_into_sums(args, sums_, false);
-      storer_->store(c, rows, n, sums_, scaling);
-    }
   }
 
   void store(byte* c, Range m, Range n, byte* sums, const Scaling& scaling) {
@@ -236,6 +228,29 @@ class EmptyProduct final : public backend::Kernel {
   StoreFormat format_;
 };
 
+/// A tiny product is one call of the kernel, whose arguments are then worked out only once.
+std::optional<BlockArgs> as_one_block(const Problem& p, const Schedule& s, size_t scratch_bytes) {
+  const bool is_linear = p.a.batch.is_linear() && p.b.batch.is_linear() && p.c.batch.is_linear();
+  if (scratch_bytes > 0 || s.stage_c || worth_sharing(s.cycles) || !is_linear || p.m > s.block_m ||
+      p.n > s.block_n || p.k > s.block_k)
+    return std::nullopt;
+  BlockArgs args = {};
+  args.count = p.batch;
+  args.a_next = p.a.batch.stride();
+  args.b_next = p.b.batch.stride();
+  args.c_next = p.c.batch.stride();
+  args.c_row = p.c.rows.stride();
+  // Each matrix starts at offset 0, so any address will do.
+  constexpr byte anywhere{};
+  const PackFormat unused;
+  Carver none;
+  RowSource rows(p, s, unused, none);
+  rows.load(&anywhere, {0, p.m}, {0, p.k});
+  rows.describe(args, {0, p.m});
+  PanelSource(p, s, unused, none).load(args, &anywhere, {0, p.k}, {0, p.n});
+  return args;
+}
+
 class Product final : public backend::Kernel {
  public:
   Product(const KernelSets& sets, ScheduledProblem scheduled)
@@ -253,6 +268,7 @@ class Product final : public backend::Kernel {
       const Worker sized(prepared_, staged, sizer);
       scratch_bytes_[staged ? 1 : 0] = sizer.used();
     }
+    whole_ = as_one_block(p, s, scratch_bytes_[0]);
   }
 
   void launch(const backend::Arguments& arguments) const override {
@@ -267,6 +283,15 @@ class Product final : public backend::Kernel {
     // The real kernels cannot apply a complex factor.
     const bool staged =
         s.stage_c || s.slices > 1 || scaling.alpha.imag() != 0 || scaling.beta.imag() != 0;
+    if (whole_ && !staged) {
+      BlockArgs args = *whole_;
+      args.a = operands.a;
+      args.b = operands.b;
+      args.c = operands.c;
+      args.alpha = scaling.alpha.real();
+      args.beta = scaling.beta.real();
+      return s.kernel->run(args);
+    }
     const size_t scratch_bytes = scratch_bytes_[staged ? 1 : 0];
     // All that this thread needs is allocated before anything is written.
     Carver carver(scratch_bytes > 0 ? thread_scratch(scratch_bytes) : nullptr);
@@ -324,6 +349,7 @@ class Product final : public backend::Kernel {
   }
 
   Prepared prepared_;
+  std::optional<BlockArgs> whole_;
   size_t scratch_bytes_[2] = {};  // for each thread: direct, and staged
 };
 

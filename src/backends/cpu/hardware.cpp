@@ -39,6 +39,8 @@ void detect_processor(Hardware& found) {
   // AMX-BF16, or AVX512-FP16, which came with it and which hypervisors do not hide.
   found.slow_bf16_dot = has_bits(seven.edx, {22}) || has_bits(seven.edx, {23});
 
+  found.costly_prefetch = cpuid(0).ebx == signature_INTEL_ebx;
+
   const Leaf brand[] = {cpuid(0x80000002), cpuid(0x80000003), cpuid(0x80000004), {}};
   found.name = reinterpret_cast<const char*>(brand);
   found.name.erase(found.name.find_last_not_of(' ') + 1);

@@ -12,6 +12,8 @@ struct Hardware {
   Features features = 0;
   /// Cores with matrix units run the bf16 vector dot product at a quarter of the rate of others.
   bool slow_bf16_dot = false;
+  /// On Intel's cores, prefetches occupy the few buffers through which the first level is filled.
+  bool costly_prefetch = false;
   /// Bytes of cache: one hardware thread's share of the first two levels, and all of the third.
   int64_t l1 = 32 << 10, l2 = 512 << 10, l3 = 8 << 20;
 };

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cpu/hardware.hpp"
-
 namespace meshmul::cpu {
 namespace {
 
@@ -39,11 +37,6 @@ void expand_complex(byte* packed, int64_t row_pairs, int64_t width, const Proble
   }
 }
 
-bool worth_fetching_ahead(const Problem& p, const Schedule& s) {
-  const bool has_lines = p.b.columns.stride() == p.b.size() || p.b.rows.stride() == p.b.size();
-  return (s.pack_b || s.copy_b) && has_lines && p.batch * p.k * p.n * p.b.size() > hardware().l2;
-}
-
 }  // namespace
 
 PackFormat::PackFormat(const KernelSets& sets, DType from, DType to, int interleave)
@@ -66,8 +59,10 @@ BlockPacker::BlockPacker(const PackFormat& format, int64_t max_lanes, int64_t ma
 }
 
 void BlockPacker::as_rows(const PackArgs& args) {
-  if (!format_->mover.converts()) return format_->packer->as_rows(args);
-  if (args.lanes.runs[0] > args.depth.runs[0]) return convert_and_pack(args, true);
+  const bool has_long_runs = args.depth.runs[0] * format_->element_size >= 4 * line_bytes;
+  if (!format_->mover.converts() && !has_long_runs) return format_->packer->as_rows(args);
+  if (!has_long_runs && args.lanes.runs[0] > args.depth.runs[0])
+    return convert_and_pack(args, true);
   const int64_t bytes = args.depth.count * format_->element_size;
   const int64_t padding =
       (round_up(args.depth.count, format_->interleave) - args.depth.count) * format_->element_size;
@@ -90,6 +85,10 @@ void BlockPacker::convert_and_pack(const PackArgs& args, bool as_rows) {
   for (int64_t first = 0; first < across.count; first += group) {
     const Axis lines = slice(across, first, group);
     for (int64_t i = 0; i < lines.count; ++i) {
+      // These lines are too short for the hardware to fetch ahead.
+      const byte* later = args.source + across.offsets[std::min(first + i + 8, across.count - 1)];
+      for (int64_t j = 0; j < std::min<int64_t>(along.runs[0], 256); j += 32)
+        __builtin_prefetch(later + along.offsets[j]);
       format_->mover.gather(lines_ + i * across_.stride(), args.source + lines.offsets[i], along);
     }
     PackArgs converted = args;
@@ -119,56 +118,66 @@ RowSource::RowSource(const Problem& p, const Schedule& s, const PackFormat& form
                                 padded_row(depth_in_words(s.block_k, p, *s.kernel) * word_size(s)))
                   : nullptr) {}
 
-void RowSource::load(BlockArgs& args, const byte* a, Range m, Range k) {
+void RowSource::load(const byte* a, Range m, Range k) {
   const Problem& p = problem_;
-  const KernelInfo& kernel = *schedule_.kernel;
-  args.rows = m.size();
-  args.depth = depth_in_words(k.size(), p, kernel);
-  args.a_rows = nullptr;
-  args.a_step = word_size(schedule_);
+  first_row_ = m.begin;
+
+  word_stride_ = word_size(schedule_);
   if (!schedule_.pack_a) {
-    args.a = a + p.a.columns(k.begin);
-    args.a_row = p.a.rows.stride();
-    if (!p.a.is_dense(p.a.columns)) args.a_step = p.a.columns.stride();
+    block_ = a + p.a.columns(k.begin);
+    row_stride_ = p.a.rows.stride();
+    if (!p.a.is_dense(p.a.columns)) word_stride_ = p.a.columns.stride();
     if (p.a.rows.is_linear()) {
-      args.a += p.a.rows(m.begin);
+      block_ += p.a.rows(m.begin);
     } else {
-      args.a_rows = rows_.window(m).axis.offsets;
+      row_offsets_ = rows_.window(m).axis.offsets;
     }
     return;
   }
   const Window rows = rows_.window(m);
   const Window depth = depth_.window(k);
-  args.a = packed_;
-  args.a_row = padded_row(args.depth * args.a_step);
-  packer_.as_rows({.source = a + rows.origin + depth.origin,
-                   .lanes = rows.axis,
-                   .depth = depth.axis,
-                   .packed = packed_,
-                   .major = args.a_row,
-                   .step = 0,
-                   .width = 0});
-  if (flips_a(p, kernel)) {
-    std::for_each(packed_, packed_ + args.rows * args.a_row,
-                  [](byte& value) { value ^= byte{0x80}; });
+  block_ = packed_;
+  row_stride_ = padded_row(depth_in_words(k.size(), p, *schedule_.kernel) * word_stride_);
+  const bool flips = flips_a(p, *schedule_.kernel);
+  const int64_t group = flips && depth.axis.runs[0] > 1 ? max_pack_lanes : m.size();  // in cache
+  for (int64_t first = 0; first < m.size(); first += group) {
+    const Axis lanes = slice(rows.axis, first, group);
+    byte* packed = packed_ + first * row_stride_;
+    packer_.as_rows({.source = a + rows.origin + depth.origin,
+                     .lanes = lanes,
+                     .depth = depth.axis,
+                     .packed = packed,
+                     .major = row_stride_,
+                     .step = 0,
+                     .width = 0});
+    if (flips)
+      std::for_each(packed, packed + lanes.count * row_stride_,
+                    [](byte& value) { value ^= byte{0x80}; });
   }
+}
+
+void RowSource::describe(BlockArgs& args, Range m) const {
+  const int64_t skipped = m.begin - first_row_;
+  args.rows = m.size();
+  args.a = row_offsets_ != nullptr ? block_ : block_ + skipped * row_stride_;
+  args.a_rows = row_offsets_ != nullptr ? row_offsets_ + skipped : nullptr;
+  args.a_row = row_stride_;
+  args.a_step = word_stride_;
 }
 
 PanelSource::PanelSource(const Problem& p, const Schedule& s, const PackFormat& format,
                          Carver& carver)
     : problem_(p),
       schedule_(s),
-      depth_(p.b.rows, p.b.size(), s.pack_b || worth_fetching_ahead(p, s) ? s.block_k : 0, carver),
-      columns_(p.b.columns, p.b.size(), s.pack_b || worth_fetching_ahead(p, s) ? s.block_n : 0,
-               carver),
+      depth_(p.b.rows, p.b.size(), s.pack_b || s.fetch_b ? s.block_k : 0, carver),
+      columns_(p.b.columns, p.b.size(), s.pack_b || s.fetch_b ? s.block_n : 0, carver),
       packer_(format, s.block_n, s.block_k, s.kernel->panel / p.parts(), carver),
       packed_(s.pack_b || s.copy_b
                   ? carver.take(s.block_n * p.parts() *
                                 (depth_in_words(s.block_k, p, *s.kernel) + 1) * word_size(s))
                   : nullptr),
       start_(flips_a(p, *s.kernel) ? carver.take(s.block_n * word_size(s)) : nullptr),
-      max_lines_(worth_fetching_ahead(p, s) ? s.block_k * s.block_n * p.b.size() / line_bytes * 2
-                                            : 0),
+      max_lines_(s.fetch_b ? s.block_k * s.block_n * p.b.size() / line_bytes * 2 : 0),
       lines_(max_lines_ > 0 ? carver.take<const byte*>(max_lines_ + max_prefetch_burst) : nullptr) {
 }
 
@@ -176,6 +185,7 @@ void PanelSource::load(BlockArgs& args, const byte* b, Range k, Range n) {
   const Problem& p = problem_;
   const KernelInfo& kernel = *schedule_.kernel;
   args.columns = n.size() * p.parts();
+  args.depth = depth_in_words(k.size(), p, kernel);
   if (!schedule_.pack_b) {
     args.b = b + p.b.rows(k.begin) + p.b.columns(n.begin);
     args.b_step = p.b.rows.stride();
@@ -220,6 +230,13 @@ void PanelSource::load(BlockArgs& args, const byte* b, Range k, Range n) {
     kernel.run(offset);
     args.start = start_;
   }
+}
+
+void PanelSource::read_from_copy(BlockArgs& args) const {
+  args.b = packed_;
+  args.b_step = schedule_.kernel->panel * word_size(schedule_);
+  args.b_panel = args.copy_panel;
+  args.copy = nullptr;
 }
 
 void PanelSource::list_lines(BlockArgs& args, const byte* b, Range k, Range n) {

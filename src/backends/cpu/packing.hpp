@@ -45,8 +45,9 @@ class RowSource {
   RowSource(const Problem& problem, const Schedule& schedule, const PackFormat& format,
             Carver& carver);
 
-  /// Sets the fields of `args` that describe A.
-  void load(BlockArgs& args, const byte* a, Range m, Range k);
+  void load(const byte* a, Range m, Range k);
+  /// Sets the fields of `args` that describe some rows of the block that was loaded.
+  void describe(BlockArgs& args, Range m) const;
 
  private:
   const Problem& problem_;
@@ -54,6 +55,11 @@ class RowSource {
   AxisTable rows_, depth_;
   BlockPacker packer_;
   byte* packed_;
+
+  // The block that was loaded.
+  int64_t first_row_ = 0, row_stride_ = 0, word_stride_ = 0;
+  const byte* block_ = nullptr;
+  const int64_t* row_offsets_ = nullptr;
 };
 
 /// One thread's supply of B.
@@ -65,8 +71,8 @@ class PanelSource {
   /// Sets the fields of `args` that describe B.
   void load(BlockArgs& args, const byte* b, Range k, Range n);
 
-  /// Whether the kernel should fetch each next block while it works on the one before.
-  bool fetches_ahead() const { return lines_ != nullptr; }
+  /// Redirects `args` to the copy that the kernel has made.
+  void read_from_copy(BlockArgs& args) const;
   /// Lists the cache lines of a block in `args`.
   void list_lines(BlockArgs& args, const byte* b, Range k, Range n);
 

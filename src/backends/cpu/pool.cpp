@@ -182,6 +182,8 @@ Pool* pool() {
 
 }  // namespace
 
+bool worth_sharing(double cycles) { return cycles >= 2 * min_cycles_per_thread; }
+
 int threads_for(double cycles) {
   return static_cast<int>(std::clamp<double>(cycles / min_cycles_per_thread, 1, thread_count()));
 }

@@ -23,6 +23,9 @@ class TaskQueue {
   int64_t count_;
 };
 
+/// Whether work of about this many cycles could ever use a second thread.
+bool worth_sharing(double cycles);
+
 /// How many threads should share work of about this many cycles.
 int threads_for(double cycles);
 

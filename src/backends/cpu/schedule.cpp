@@ -83,6 +83,11 @@ bool stays_in_l1(int64_t count, int64_t stride) {
   return count * std::clamp<int64_t>(std::gcd(stride, way_bytes), 64, way_bytes) <= hardware().l1;
 }
 
+/// Whether so many elements are likely to come from main memory, given that others share the cache.
+bool is_in_memory(const Matrices& array, int64_t elements) {
+  return elements * array.size() > hardware().l3 / 3;
+}
+
 bool should_pack_a(const KernelInfo& kernel, const Problem& p) {
   const int64_t step = std::abs(p.a.columns.stride());
   return step * kernel.rows > 1024 && !stays_in_l1(p.k, step);
@@ -90,7 +95,7 @@ bool should_pack_a(const KernelInfo& kernel, const Problem& p) {
 
 bool should_pack_b(const KernelInfo& kernel, const Problem& p) {
   const int64_t step = std::abs(p.b.rows.stride());
-  if (p.m <= kernel.rows || step <= int64_t{kernel.panel} * p.b.size()) return false;
+  if (p.m <= kernel.rows || step == int64_t{kernel.panel} * p.b.size()) return false;
   return p.k * step > hardware().l1;
 }
 
@@ -104,8 +109,9 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   // A block of B and the next, which is being fetched, share the second-level cache with the rows
   // of A and C that pass through. Its depth sets how often C is revisited, and its width how often
   // A is.
-  int64_t depth = (p.m <= 32 ? 1024 : 2048) / word;  // in words
-  int64_t b_bytes = cpu.l2 / 4;
+  const bool is_roomy = cpu.l2 >= 1 << 20 && p.m > 256;
+  int64_t depth = (is_roomy && s.copy_b ? 4096 : p.m > 32 ? 2048 : 1024) / word;  // in words
+  int64_t b_bytes = is_roomy ? cpu.l2 * 2 / 5 : cpu.l2 / 4;
   int64_t slices = p.k / 8 >= std::max(p.m, p.n) ? std::min<int64_t>(p.k / 2048, 64) : 1;
   if (kernel.form == Form::dot) {
     depth = std::max<int64_t>(cpu.l2 / 4 / word / std::min<int64_t>(p.m, 16), 1024);
@@ -116,6 +122,10 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
     depth = p.m == 1 ? 8 : 16;
     b_bytes = depth * cpu.l2 / 4 / p.m;
     slices = std::clamp<int64_t>(p.k / 128, 1, 8);  // so that threads need not shorten the rows
+  } else if (s.copy_b && p.m <= 32 && cpu.costly_prefetch && is_in_memory(p.b, p.k * p.n)) {
+    // Longer rows leave more of the fetching to the hardware.
+    depth = p.m <= 2 * kernel.rows ? 32 : 128;
+    b_bytes = depth * 2048;
   } else if (p.n * p.parts() * word * depth < b_bytes) {
     depth = std::min<int64_t>(b_bytes / word / round_up(p.n * p.parts(), kernel.columns), 4096);
   }
@@ -140,6 +150,23 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
 
   s.slices = std::max<int64_t>(
       1, std::min({wishes.slices > 0 ? wishes.slices : slices, max_staged_bytes / c_bytes, p.k}));
+}
+
+void choose_prefetches(Schedule& s, const Problem& p) {
+  const Hardware& cpu = hardware();
+  const int64_t a_bytes = p.m * p.k * p.a.size();
+  const int64_t b_bytes = p.k * p.n * p.b.size();
+  // The hardware keeps up with long rows, with a B that is read once, and with tiny matrices.
+  s.fetch_a = (s.pack_a || p.a.is_dense(p.a.columns)) && s.block_k * p.a.size() < 2048 &&
+              a_bytes >= 4096 && p.batch * a_bytes > cpu.l2 / 2;
+  const bool has_lines = p.b.columns.stride() == p.b.size() || p.b.rows.stride() == p.b.size();
+  const bool is_reused = s.kernel->form == Form::outer && p.m > s.kernel->rows && b_bytes >= 4096;
+  s.fetch_b = has_lines && (s.pack_b || is_reused) && p.batch * b_bytes > cpu.l2;
+  s.fetch_c = p.m * p.n * p.c.size() > cpu.l2 / 2;
+  if (!cpu.costly_prefetch) return;
+  if (s.copy_b)
+    s.fetch_b = s.fetch_b && p.m > 2 * s.kernel->rows && is_in_memory(p.b, p.batch * p.k * p.n);
+  if (s.block_k < 192) s.fetch_c = s.fetch_c && !p.c.columns.is_linear();
 }
 
 // What it costs. The figures are rough cycles on a core with two multiply-add units.
@@ -168,7 +195,9 @@ double multiply_cycles(const KernelInfo& kernel, const Problem& p, const Schedul
   if (kernel.form == Form::dot) {
     const double tiles = real(columns / kernel.columns) * step(kernel.columns) +
                          real(columns % kernel.columns) * step(1);
-    return 1.15 * strips * tiles * (depth / kernel.lanes + 1) + 6 * real(p.m) * real(columns);
+    // Each vector of A serves only a few columns, so the second-level cache cannot feed them.
+    const double feeding = p.m * p.k * itemsize(kernel.c_type) > hardware().l1 / 2 ? 2 : 1.3;
+    return feeding * strips * tiles * (depth / kernel.lanes + 1) + 6 * real(p.m) * real(columns);
   }
   const int64_t rest = columns % kernel.columns;
   const double tiles = real(columns / kernel.columns) * step(real(kernel.columns / kernel.lanes)) +
@@ -182,7 +211,8 @@ void estimate(Schedule& s, const Problem& p) {
   s.a_cycles =
       s.pack_a
           ? copy_cycles(p.a.run(p.a.columns, p.k), p.a.run(p.a.rows, p.m), p.a.size()) + reading
-          : 0;
+      : p.a.is_dense(p.a.columns) || stays_in_l1(p.k * ceil_div(p.m, 16), 64) ? 0
+                                                                              : 0.15 * p.a.size();
   s.b_cycles =
       s.pack_b
           ? copy_cycles(p.b.run(p.b.columns, p.n), p.b.run(p.b.rows, p.k), p.b.size()) * p.parts() +
@@ -219,6 +249,7 @@ std::optional<Schedule> make_schedule(const KernelInfo& kernel, const Problem& p
   if (wishes.block_n == 0) wishes.block_n = swap ? contraction.block_m : contraction.block_n;
   if (wishes.block_k == 0) wishes.block_k = contraction.block_k;
   choose_blocks(s, p, wishes);
+  choose_prefetches(s, p);
   estimate(s, p);
   return s;
 }

@@ -16,6 +16,8 @@ struct Schedule {
   bool pack_a = false, pack_b = false;
   /// Whether the kernel packs B itself, as its first rows read it; then `pack_b` is false.
   bool copy_b = false;
+  /// Whether the kernel fetches the next rows of A, the next block of B, and its own tile of C.
+  bool fetch_a = false, fetch_b = false, fetch_c = false;
   /// Whether sums collect in scratch memory, because the kernel cannot write C itself.
   bool stage_c = false;
   int64_t block_m = 0, block_n = 0, block_k = 0;

@@ -40,7 +40,8 @@ class DotTile {
       b[j] = args.b + block * args.b_next + (column + j) * args.b_panel;
 
     int64_t k = 0;
-    for (; k + S::lanes <= args.depth; k += S::lanes) step<false>(sums, a, b, k, S::lanes);
+    for (const int64_t end = args.depth - S::lanes; k <= end; k += S::lanes)
+      step<false>(sums, a, b, k, S::lanes);
     if (k < args.depth) step<true>(sums, a, b, k, static_cast<int>(args.depth - k));
 
     MESHMUL_UNROLL
@@ -61,19 +62,29 @@ class DotTile {
   template <bool Partial>
   MESHMUL_INLINE static void step(Vec (&sums)[Rows][Columns], const byte* const* a,
                                   const byte* const* b, int64_t k, int count) {
-    const typename S::Mask mask = S::first(count);
     Vec rows[Rows];
-    MESHMUL_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      rows[i] =
-          Partial ? S::load_masked(a[i] + k * Op::word, mask) : read<Vec>(a[i] + k * Op::word);
+    add_products<Partial>(sums, rows, a, b, k, S::first(count), count, Vec{});
+  }
+
+  template <bool Partial, int I = 0, int J = 0>
+  MESHMUL_INLINE static void add_products(Vec (&sums)[Rows][Columns], Vec (&rows)[Rows],
+                                          const byte* const* a, const byte* const* b, int64_t k,
+                                          typename S::Mask mask, int count, Vec column) {
+    if constexpr (J == 0) {
+      const byte* from = a[I] + k * Op::word;
+      rows[I] = in_register<Rows * Columns + 1 + I>(Partial ? S::load_masked(from, mask)
+                                                            : read<Vec>(from));
     }
-    MESHMUL_UNROLL
-    for (int j = 0; j < Columns; ++j) {
-      const byte* from = b[j] + k * Op::b_word;
-      const Vec column = Partial ? Op::load_b(from, mask, count) : Op::load_b(from);
-      MESHMUL_UNROLL
-      for (int i = 0; i < Rows; ++i) sums[i][j] = Op::multiply_add(rows[i], column, sums[i][j]);
+    if constexpr (I == 0) {
+      const byte* from = b[J] + k * Op::b_word;
+      column =
+          in_register<Rows * Columns>(Partial ? Op::load_b(from, mask, count) : Op::load_b(from));
+    }
+    sums[I][J] = in_register<I * Columns + J>(Op::multiply_add(rows[I], column, sums[I][J]));
+    if constexpr (I + 1 < Rows) {
+      add_products<Partial, I + 1, J>(sums, rows, a, b, k, mask, count, column);
+    } else if constexpr (J + 1 < Columns) {
+      add_products<Partial, 0, J + 1>(sums, rows, a, b, k, mask, count, column);
     }
   }
 };

@@ -52,7 +52,7 @@ struct BlockArgs {
   const byte* start;  ///< with one block: an accumulator for each column, or null for zeros
   double alpha, beta;
 
-  /// Scratch memory in which an outer kernel may pack B's whole panels, `copy_panel` apart, while
+  /// Scratch memory in which an outer kernel may pack B's panels, `copy_panel` apart, while
   /// its first rows read them; or null.
   byte* copy;
   int64_t copy_panel;
@@ -65,7 +65,7 @@ struct BlockArgs {
   int64_t line_count;
 };
 
-inline constexpr int max_prefetch_burst = 8;
+inline constexpr int max_prefetch_burst = 16;
 
 enum class Form : std::uint8_t {
   /// Broadcasts words of A against vectors of B's columns.

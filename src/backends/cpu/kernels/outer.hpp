@@ -12,97 +12,133 @@ class Outer {
   using SweepArgs = Sweep<typename S::Scalar>;
   using TileFunction = void (*)(const BlockArgs&, SweepArgs&);
   static constexpr int width = Vectors * S::lanes;
+  static constexpr int packed_step = width * Op::word;
   static constexpr bool can_copy = Op::interleave == 1 && Op::b_word == Op::word;
 
  public:
   static void run(const BlockArgs& args) {
-    const int64_t whole = args.columns / width;
-    const int rest = static_cast<int>(args.columns % width);
-    const int rest_vectors = (rest + S::lanes - 1) / S::lanes;
-    const int last_lanes = rest - (rest_vectors - 1) * S::lanes;
-    const int64_t* const columns =
-        args.c_columns != nullptr ? args.c_columns : tables.dense_columns;
+    const int last_lanes = static_cast<int>((args.columns - 1) % S::lanes) + 1;
     SweepArgs sweep = {.row = 0,
                        .count = args.count,
                        .a = args.a,
                        .b = args.b,
                        .c = args.c,
-                       .columns = columns,
+                       .columns = args.c_columns != nullptr ? args.c_columns : tables.dense_columns,
                        .start = args.start,
                        .copy = args.copy,
                        .a_next = args.a_next,
                        .b_next = args.b_next,
                        .c_next = args.c_next,
                        .columns_next = 0,
+                       .start_next = 0,
                        .b_step = args.b_step,
                        .last_lanes = last_lanes,
                        .scales = args.alpha != 1,
                        .adds = args.beta != 0,
                        .alpha = S::scalar(args.alpha),
                        .beta = S::scalar(args.beta),
-                       .has_hints = args.fetch_c || args.line_count > 0,
+                       .has_hints = args.fetch_a || args.fetch_c || args.line_count > 0,
                        .lines = args.lines,
                        .lines_end = args.lines + args.line_count,
-                       .lines_per_tile = args.line_count,
-                       .a_bytes_per_tile = 0};
+                       .lines_per_tile = 0,
+                       .lines_per_step = 0,
+                       .next_a = 0};
+    if (args.line_count > 0) {
+      const int64_t tiles = (args.rows + Rows - 1) / Rows * ((args.columns + width - 1) / width);
+      sweep.lines_per_tile = args.line_count / tiles + 1;
+      sweep.lines_per_step =
+          lesser(16 * sweep.lines_per_tile / args.depth + 1, 2 * max_prefetch_burst);
+    }
     if (args.rows <= Rows && args.columns <= width) {
       sweep.has_hints = args.line_count > 0;
-      return tables.by_shape[args.rows - 1][rest_vectors](args, sweep);
+      return tile_for(args.rows, args.columns)(args, sweep);
     }
-
-    sweep.a_next = 0;
-    sweep.c_next = args.c_columns != nullptr ? 0 : width * Op::word;
-    sweep.columns_next = args.c_columns != nullptr ? width : 0;
-    if (args.line_count > 0) {
-      sweep.lines_per_tile =
-          args.line_count / ((args.rows + Rows - 1) / Rows * (whole + (rest > 0 ? 1 : 0))) + 1;
-    }
-    // With fewer tiles in a strip, A's rows are long streams, which the hardware fetches itself.
-    const int64_t a_lines = args.depth * Op::word / line_bytes + 1;
-    const int64_t a_bytes_per_tile =
-        args.fetch_a && 4 * whole >= a_lines ? (a_lines + whole - 1) / whole * line_bytes : 0;
-    sweep.has_hints = sweep.has_hints || a_bytes_per_tile > 0;
-
+    const bool copies = can_copy && args.copy != nullptr && args.rows > Rows;
+    const bool goes_down =
+        args.columns <= width && args.a_rows == nullptr && args.c_rows == nullptr;
     for (int64_t block = 0; block < args.count; ++block) {
       const byte* const b = args.b + block * args.b_next;
       byte* const c = args.c + block * args.c_next;
       sweep.a = args.a + block * args.a_next;
       for (sweep.row = 0; sweep.row < args.rows;) {
-        const bool copies = can_copy && args.copy != nullptr && args.rows > Rows;
         // The last two strips share their rows, since a thin tile waits on its own sums.
         const int64_t left = args.rows - sweep.row;
-        const int64_t rows = left >= 2 * Rows || (copies && sweep.row == 0) ? Rows
-                             : left > Rows                                  ? (left + 1) / 2
-                                                                            : left;
-        if (whole > 0) {
-          const bool reads_copy = copies && sweep.row > 0;
-          sweep.count = whole;
-          sweep.b = reads_copy ? args.copy : b;
+        const bool is_copying = copies && sweep.row == 0;
+        const int64_t rows = left >= 2 * Rows || is_copying ? Rows
+                             : left > Rows                  ? (left + 1) / 2
+                                                            : left;
+        if (args.fetch_a) {
+          sweep.next_a = args.a_rows == nullptr ? rows * args.a_row
+                         : rows < left ? args.a_rows[sweep.row + rows] - args.a_rows[sweep.row]
+                                       : 0;
+        }
+        const bool reads_copy = copies && !is_copying;
+        sweep.b = reads_copy ? args.copy : b;
+        sweep.b_step = reads_copy ? packed_step : args.b_step;
+        sweep.c = c;
+        if (goes_down && !is_copying) {
+          const int64_t strips = left >= 2 * Rows ? left / Rows - 1 : left == 2 * rows ? 2 : 1;
+          sweep_down(args, sweep, rows, strips);
+          sweep.row += rows * strips;
+        } else {
           sweep.b_next = reads_copy ? args.copy_panel : args.b_panel;
-          sweep.b_step = reads_copy ? width * Op::word : args.b_step;
-          sweep.c = c;
-          sweep.columns = columns;
-          sweep.start = args.start;
-          sweep.a_bytes_per_tile = a_bytes_per_tile;
-
-          (copies && !reads_copy ? tables.copying : tables.by_shape[rows - 1][0])(args, sweep);
+          sweep_across(args, sweep, rows, is_copying);
+          sweep.row += rows;
         }
-        if (rest > 0) {
-          sweep.count = 1;
-          sweep.b = b + whole * args.b_panel;
-          sweep.b_step = args.b_step;
-          sweep.c = c + whole * sweep.c_next;
-          sweep.columns = columns + whole * sweep.columns_next;
-          sweep.start = args.start != nullptr ? args.start + whole * width * Op::word : nullptr;
-          sweep.a_bytes_per_tile = 0;
-          tables.by_shape[rows - 1][rest_vectors](args, sweep);
-        }
-        sweep.row += rows;
       }
     }
   }
 
  private:
+  MESHMUL_INLINE static TileFunction tile_for(int64_t rows, int64_t columns) {
+    return tables.by_shape[rows - 1][(columns % width + S::lanes - 1) / S::lanes];
+  }
+
+  /// Through equal strips of one tile each.
+  MESHMUL_INLINE static void sweep_down(const BlockArgs& args, SweepArgs& sweep, int64_t rows,
+                                        int64_t strips) {
+    sweep.count = strips;
+    sweep.a_next = rows * args.a_row;
+    sweep.b_next = sweep.columns_next = sweep.start_next = 0;
+    sweep.c_next = rows * args.c_row;
+    tile_for(rows, args.columns)(args, sweep);
+  }
+
+  /// Along one strip.
+  MESHMUL_INLINE static void sweep_across(const BlockArgs& args, SweepArgs& sweep, int64_t rows,
+                                          bool is_copying) {
+    const int64_t whole = args.columns / width;
+    const int64_t* const columns = sweep.columns;
+    sweep.count = whole;
+    sweep.a_next = 0;
+    sweep.c_next = args.c_columns != nullptr ? 0 : packed_step;
+    sweep.columns_next = args.c_columns != nullptr ? width : 0;
+    sweep.start_next = packed_step;
+    if (whole > 0) (is_copying ? tables.copying : tables.by_shape[rows - 1][0])(args, sweep);
+    if (args.columns == whole * width) return;
+
+    sweep.count = 1;
+    sweep.b += whole * sweep.b_next;
+    sweep.c += whole * sweep.c_next;
+    sweep.columns += whole * sweep.columns_next;
+    if (args.start != nullptr) sweep.start += whole * packed_step;
+    if (whole > 0) sweep.next_a = 0;
+    if (is_copying) copy_last_panel(args, sweep, args.copy + whole * args.copy_panel);
+    tile_for(rows, args.columns)(args, sweep);
+    sweep.columns = columns;
+    sweep.start = args.start;
+  }
+
+  static void copy_last_panel(const BlockArgs& args, const SweepArgs& sweep, byte* to) {
+    const int64_t last = (args.columns - 1) % width / S::lanes * S::bytes;
+    const byte* from = sweep.b;
+    for (int64_t k = 0; k < args.depth; ++k, from += args.b_step, to += packed_step) {
+      for (int64_t at = 0; at < last; at += S::bytes)
+        write(to + at, read<typename S::Vec>(from + at));
+      write(to + last, S::load_masked(from + last, S::first(sweep.last_lanes)));
+    }
+  }
+
   struct Tables {
     /// By rows less one, then by the vectors of a partial tile, 0 being a whole one.
     TileFunction by_shape[Rows][Vectors + 1] = {};

@@ -91,9 +91,11 @@ struct Simd {
       return value[0] + value[1];
     } else {
       using Half = Simd<T, Bytes / 2>;
-      const auto* halves = reinterpret_cast<const byte*>(&value);
-      return Half::sum(read<typename Half::Vec>(halves) +
-                       read<typename Half::Vec>(halves + Bytes / 2));
+      struct Halves {
+        typename Half::Vec low, high;
+      };
+      const auto halves = __builtin_bit_cast(Halves, value);
+      return Half::sum(halves.low + halves.high);
     }
   }
 };
@@ -151,11 +153,11 @@ MESHMUL_INLINE void conceal(T& value) {
 template <int Number, class Vec>
 MESHMUL_INLINE Vec in_register(Vec value) {
 #ifdef MESHMUL_VECTOR_REGISTER
-#define MESHMUL_PLACE(n) \
-  if constexpr (Number == (n)) { \
+#define MESHMUL_PLACE(n)                                         \
+  if constexpr (Number == (n)) {                                 \
     register Vec placed asm(MESHMUL_VECTOR_REGISTER #n) = value; \
-    asm("" : MESHMUL_VECTOR_CONSTRAINT(placed)); \
-    return placed; \
+    asm("" : MESHMUL_VECTOR_CONSTRAINT(placed));                 \
+    return placed;                                               \
   }
   // clang-format off
   MESHMUL_PLACE(0) MESHMUL_PLACE(1) MESHMUL_PLACE(2) MESHMUL_PLACE(3) MESHMUL_PLACE(4)
@@ -167,7 +169,7 @@ MESHMUL_INLINE Vec in_register(Vec value) {
   // clang-format on
 #undef MESHMUL_PLACE
 #endif
-  return value;
+                          return value;
 }
 
 template <class Op, int Chains>

@@ -9,7 +9,7 @@ namespace {
 
 inline constexpr int line_bytes = 64;
 
-/// A run of equal tiles: across the columns of one strip of rows, or through a batch.
+/// A run of equal tiles: along a strip of rows, down a column of tiles, or through a batch.
 template <class Scalar>
 struct Sweep {
   int64_t row, count;
@@ -20,7 +20,7 @@ struct Sweep {
   const int64_t* columns;  ///< the offsets of C's columns
   const byte* start;
   byte* copy;
-  int64_t a_next, b_next, c_next, columns_next;
+  int64_t a_next, b_next, c_next, columns_next, start_next;
   int64_t b_step;
   int last_lanes;  ///< columns in the last vector of a partial tile
 
@@ -31,7 +31,9 @@ struct Sweep {
   const byte* const* lines;  ///< what is left of BlockArgs::lines
   const byte* const* lines_end;
   int64_t lines_per_tile;
-  int64_t a_bytes_per_tile;  ///< how much of each of the next strip's rows a tile fetches
+  int64_t lines_per_step;  ///< in sixteenths
+  int64_t next_a;          ///< from this strip's rows to the next one's, which a strip's first tile
+                           ///< fetches; or 0
 };
 
 enum class TileKind : std::uint8_t {
@@ -60,17 +62,19 @@ class Tile {
       c[i] = sweep.c + (args.c_rows != nullptr ? args.c_rows[row] : row * args.c_row);
     }
     const int last_lanes = sweep.last_lanes;
-    Cursor first = {0, sweep.b, sweep.copy, sweep.lines, sweep.lines};
+    Cursor first = {0, sweep.b,   sweep.copy,      sweep.lines,         sweep.lines,
+                    0, &no_lines, sweep.has_hints, sweep.lines_per_step};
     int64_t c_at = 0;
+    const byte* c_lines[Rows * Vectors + 1];
     const int64_t* columns = sweep.columns;
     for (int64_t tile = 0; tile < sweep.count; ++tile) {
       if (sweep.has_hints) [[unlikely]] {
-        if (args.fetch_c) fetch_c(args, sweep, c, c_at, columns, tile);
-        if (sweep.a_bytes_per_tile != 0) fetch_next_a(args, sweep, tile);
+        if (args.fetch_c) fetch_c(args, sweep, c, c_at, columns, tile, c_lines, first);
+        first.next_a = tile == 0 || sweep.a_next != 0 ? sweep.next_a : 0;
         first.lines_end = first.lines + lesser(sweep.lines_per_tile, sweep.lines_end - first.lines);
       }
       Sums sums;
-      begin(sums, sweep.start, tile, last_lanes);
+      begin(sums, sweep.start, tile * sweep.start_next, last_lanes);
       Cursor at = first;
       accumulate(sums, args, a, at, sweep.b_step, last_lanes);
       finish(sums, sweep, c, c_at, columns, last_lanes);
@@ -94,14 +98,21 @@ class Tile {
     byte* copy;
     const byte* const* lines;
     const byte* const* lines_end;
+    int64_t next_a;
+    const byte* const* c_lines;  // ends with null
+    bool has_hints;
+    int64_t lines_per_step;
   };
+
+  static constexpr const byte* no_lines = nullptr;
 
   static constexpr bool is_partial(int vector) {
     return Kind == TileKind::partial && vector == Vectors - 1;
   }
 
   MESHMUL_INLINE static void fetch_c(const BlockArgs& args, const SweepArgs& sweep, byte* const* c,
-                                     int64_t c_at, const int64_t* columns, int64_t tile) {
+                                     int64_t c_at, const int64_t* columns, int64_t tile,
+                                     const byte** lines, Cursor& at) {
     // A shallow tile ends before its lines could arrive, so it fetches for a later one.
     const int64_t ahead = args.depth < 64 ? 2 : 0;
     if (sweep.columns_next != 0 && tile + ahead >= sweep.count) return;
@@ -111,28 +122,25 @@ class Tile {
                              columns[ahead * sweep.columns_next + j * S::lanes] +
                              (j > 0 ? S::bytes - 1 : 0);
       MESHMUL_UNROLL
-      for (int i = 0; i < Rows; ++i) __builtin_prefetch(c[i] + offset, 1);
+      for (int i = 0; i < Rows; ++i) lines[i * Vectors + j] = c[i] + offset;
     }
+    lines[Rows * Vectors] = nullptr;
+    // Fetched together, the lines would fill the buffers through which B streams.
+    if (args.depth >= 8 * Rows * Vectors) {
+      at.c_lines = lines;
+      return;
+    }
+    MESHMUL_UNROLL
+    for (int i = 0; i < Rows * Vectors; ++i) __builtin_prefetch(lines[i], 1);
   }
 
-  MESHMUL_INLINE static void fetch_next_a(const BlockArgs& args, const SweepArgs& sweep,
-                                          int64_t tile) {
-    const int64_t first = tile * sweep.a_bytes_per_tile;
-    const int64_t last = lesser(first + sweep.a_bytes_per_tile, args.depth * Op::word + line_bytes);
-    const int64_t end_row = first < last ? lesser(sweep.row + 2 * Rows, args.rows) : 0;
-    for (int64_t row = sweep.row + Rows; row < end_row; ++row) {
-      const byte* a = sweep.a + (args.a_rows != nullptr ? args.a_rows[row] : row * args.a_row);
-      for (int64_t at = first; at < last; at += line_bytes) __builtin_prefetch(a + at, 0, 2);
-    }
-  }
-
-  MESHMUL_INLINE static void begin(Sums& sums, const byte* start_row, int64_t tile,
+  MESHMUL_INLINE static void begin(Sums& sums, const byte* start_row, int64_t start_at,
                                    int last_lanes) {
     MESHMUL_UNROLL
     for (int j = 0; j < Vectors; ++j) {
       Vec start = {};
       if (Op::interleave == 4 && start_row != nullptr) {
-        const byte* from = start_row + (tile * Vectors + j) * S::bytes;
+        const byte* from = start_row + start_at + j * S::bytes;
         start = is_partial(j) ? S::load_masked(from, S::first(last_lanes)) : read<Vec>(from);
       }
       MESHMUL_UNROLL
@@ -163,21 +171,29 @@ class Tile {
     }
   }
 
+  MESHMUL_INLINE static void fetch(const byte* const* a, Cursor& at, int64_t burst) {
+    if (at.lines < at.lines_end) {
+      for (int64_t i = 0; i < burst; ++i) __builtin_prefetch(*at.lines++, 0, 2);
+    } else if (*at.c_lines == nullptr && at.next_a == 0) {
+      at.has_hints = false;
+    }
+    if (*at.c_lines != nullptr) __builtin_prefetch(*at.c_lines++, 0, 2);
+    if (at.next_a != 0) {
+      int64_t ahead = at.a_at + at.next_a;
+      conceal(ahead);
+      MESHMUL_UNROLL
+      for (int i = 0; i < Rows; ++i) __builtin_prefetch(a[i] + ahead, 0, 2);
+    }
+  }
+
   /// Takes `Count` steps at a time while it can, and returns how many are left. A constant stride,
   /// where it is not 0, saves an addition in each step.
   template <int Count, int AStep, int BStep>
   MESHMUL_INLINE static int64_t steps(Sums& sums, const byte* const* a, Cursor& at, int64_t left,
                                       int64_t a_step, int64_t b_step, int last_lanes) {
     const typename S::Mask mask = S::first(last_lanes);
-    // Enough lines to fetch a block of B while two strips of rows use the one before it.
-    constexpr int burst =
-        lesser(max_prefetch_burst, (Vectors * S::bytes * Count / 2 + line_bytes - 1) / line_bytes);
     for (; left >= Count; left -= Count) {
-      if (at.lines < at.lines_end) {
-        MESHMUL_UNROLL
-        for (int i = 0; i < burst; ++i) __builtin_prefetch(at.lines[i], 0, 2);
-        at.lines += burst;
-      }
+      if (at.has_hints) fetch(a, at, (at.lines_per_step * Count + 15) / 16);
       MESHMUL_UNROLL
       for (int k = 0; k < Count; ++k) {
         Vec columns[Vectors];
