@@ -36,6 +36,7 @@ __all__ = [
     "tensordot",
 ]
 
+
 def _restore_array(values: "ArrayLike") -> Array:
     """Stored pickles name this function, so it keeps its name and its meaning."""
     return device_put(values)
