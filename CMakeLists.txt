@@ -30,6 +30,8 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}")
 
 # Only the kernels fuse multiplies with adds, so that results do not depend on the compiler.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
+# g++ gives this warning for correct uses of std::optional.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 if(MESHMUL_WARNINGS_AS_ERRORS)
   add_compile_options(-Werror)
 endif()

@@ -14,7 +14,15 @@ MATMULS = ("mk,kn->mn", "bmk,bkn->bmn")
 def meshmul_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
     import meshmul as mm
 
-    yield lambda: mm.einsum(case.spec, a, b, preferred_element_type=case.result)
+    def product(a: Any, b: Any) -> Any:
+        return mm.einsum(case.spec, a, b, preferred_element_type=case.result)
+
+    if case.packs_weight:
+        compiled = mm.jit(product, (None, mm.Format(mm.Layout.AUTO))).lower(a, b).compile()
+        x, weight = mm.device_put((a, b), compiled.input_formats[0])
+        yield lambda: compiled(x, weight)
+    else:
+        yield lambda: product(a, b)
 
 
 def numpy_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
@@ -22,6 +30,10 @@ def numpy_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
         return  # it has only scalar loops for these
     if case.spec in MATMULS:
         yield lambda: a @ b
+    elif case.packs_weight:
+        turned = np.ascontiguousarray(b.T)
+        yield lambda: a @ b.T
+        yield lambda: a @ turned
     else:
         yield lambda: np.ascontiguousarray(np.einsum(case.spec, a, b, optimize=True))
 
@@ -33,6 +45,13 @@ def torch_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
     x, y = (torch.from_numpy(v.astype("f4")).to(getattr(torch, case.dtype)).clone() for v in (a, b))
     if case.dtype == "int8":
         yield lambda: torch._int_mm(x, y)
+    elif case.packs_weight:
+        turned = y.T.contiguous()
+        yield lambda: torch.nn.functional.linear(x, y)
+        if case.dtype == "float32":
+            yield lambda: x @ turned
+        else:
+            yield lambda: torch.nn.functional.linear(x.float(), y.float())
     elif case.spec in MATMULS:
         # With no wider result on the CPU, it may return bf16, which is less to write.
         if case.dtype == "float32" or case.flops < 1e9 or has_native(torch, case.dtype):

@@ -119,9 +119,8 @@ def main() -> int:
             ratios = [ratio for ratio in outcomes if ratio is not None]
             if len(ratios) < len(outcomes):
                 return 1
-            print(
-                f"geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}\n"
-            )
+            mean = statistics.geometric_mean(ratios)
+            print(f"geometric mean {mean:.2f}, lowest {min(ratios):.2f}\n")
     finally:
         for runner in runners:
             runner.process.kill()

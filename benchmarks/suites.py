@@ -14,6 +14,7 @@ class Case:
     extents: dict[str, int]
     dtype: str = "float32"
     result: str = "float32"
+    packs_weight: bool = False
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -48,4 +49,21 @@ def narrow() -> Iterator[Case]:
             yield Case(f"{size} {dtype}", "mk,kn->mn", dict.fromkeys("mnk", size), dtype, result)
 
 
-SUITES: dict[str, Callable[[], Iterator[Case]]] = {"batched": batched, "narrow": narrow}
+def weights() -> Iterator[Case]:
+    for dtype in ("float32", "bfloat16"):
+        for n, k in [(3072, 768), (4096, 4096)]:
+            for m in (1, 16, 128):
+                yield Case(
+                    f"{m}x{n}x{k} {dtype}",
+                    "mk,nk->mn",
+                    {"m": m, "n": n, "k": k},
+                    dtype,
+                    packs_weight=True,
+                )
+
+
+SUITES: dict[str, Callable[[], Iterator[Case]]] = {
+    "batched": batched,
+    "narrow": narrow,
+    "weights": weights,
+}

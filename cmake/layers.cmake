@@ -10,6 +10,11 @@ function(meshmul_layer folder)
   add_library(${target} OBJECT ${sources} ${layer_SOURCES})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/include ${root})
 
+  # Only the CPU's loops gain from -O3, which is slow to compile.
+  if(NOT folder STREQUAL "backends/cpu")
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O2>)
+  endif()
+
   set(allowed ${folder})
   foreach(used IN LISTS layer_USES)
     string(REPLACE "/" "_" used_target meshmul_${used})

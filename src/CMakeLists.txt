@@ -28,7 +28,10 @@ meshmul_layer(device USES contraction)
 meshmul_layer(backends/cpu USES device SOURCES ${kernel_sources})
 meshmul_layer(backends/reference USES device)
 meshmul_layer(measure USES device)
-meshmul_layer(runtime USES device)
+meshmul_layer(sharding USES device)
+meshmul_layer(graph USES sharding)
+meshmul_layer(compile USES graph)
+meshmul_layer(runtime USES compile)
 meshmul_layer(api USES runtime backends/cpu)
 meshmul_layer(bench USES api measure)
 target_compile_definitions(meshmul_api PRIVATE MESHMUL_VERSION="${PROJECT_VERSION}")
@@ -36,7 +39,8 @@ target_compile_definitions(meshmul_api PRIVATE MESHMUL_VERSION="${PROJECT_VERSIO
 set_target_properties(meshmul_backends_reference PROPERTIES EXCLUDE_FROM_ALL ON)
 
 set(engine meshmul_base meshmul_layout meshmul_contraction meshmul_device meshmul_backends_cpu
-           meshmul_measure meshmul_runtime meshmul_api meshmul_bench)
+           meshmul_measure meshmul_sharding meshmul_graph meshmul_compile meshmul_runtime
+           meshmul_api meshmul_bench)
 set(MESHMUL_ENGINE_LAYERS ${engine} PARENT_SCOPE)
 
 add_library(meshmul SHARED)

@@ -18,6 +18,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+meshmul.set_cpu_devices(8)
+
+
 @pytest.fixture(scope="session")
 def repository():
     return Path(__file__).parent.parent

@@ -32,6 +32,10 @@ class MESHMUL_API Device {
 /// The devices of a platform, or of the best platform present. Throws ValueError if it has none.
 MESHMUL_API std::vector<Device> devices(std::string_view platform = {});
 
+/// Sets how many CPU devices `devices()` lists, from 1 to 4,096. They share the cores. Until it is
+/// set, it is MESHMUL_CPU_DEVICES, else 1. Arrays on devices that are no longer listed stay valid.
+MESHMUL_API void set_cpu_devices(int count);
+
 /// The most threads that one product uses, the caller's included. Until it is set, it is
 /// MESHMUL_NUM_THREADS, else OMP_NUM_THREADS, else the CPUs that this process may use.
 MESHMUL_API int get_num_threads();

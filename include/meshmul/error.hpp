@@ -30,4 +30,9 @@ class MESHMUL_API MemoryError : public Error {
   using Error::Error;
 };
 
+using WarningHandler = void (*)(const char* message);
+
+/// Replaces the handler, and returns the one before. With none, warnings go to the standard error.
+MESHMUL_API WarningHandler set_warning_handler(WarningHandler replacement);
+
 }  // namespace meshmul

@@ -44,6 +44,10 @@ MESHMUL_API void dot_general(Operand lhs, Operand rhs, const DotDimensionNumbers
                              const View& out, const Scaling& scaling = {},
                              const Options& options = {});
 
+/// With the result in a given sharding.
+MESHMUL_API Array dot_general(Operand lhs, Operand rhs, const DotDimensionNumbers& numbers,
+                              const Sharding& out_sharding, const Options& options = {});
+
 /// NumPy's einsum, as in `einsum("bij,bjk->bik", {a, b})`. Many operands are multiplied in pairs,
 /// in an order chosen for speed.
 MESHMUL_API Array einsum(std::string_view spec, const std::vector<Operand>& operands,

@@ -1,43 +1,108 @@
-"""Fast matrix products and tensor contractions, on arrays of any layout."""
-
-from typing import TYPE_CHECKING
+"""Fast matrix products and tensor contractions, on arrays of any layout over any devices."""
 
 from meshmul import _threadpoolctl
 from meshmul._core import (
     Array,
     Device,
+    Format,
+    Layout,
+    Mesh,
+    NamedSharding,
+    PartitionSpec,
+    ShapeDtypeStruct,
+    Shard,
+    Sharding,
+    SingleDeviceSharding,
     __version__,
-    device_put,
+    arange,
+    broadcast_to,
+    cos,
+    device_put_replicated,
+    device_put_sharded,
     devices,
     dot,
     dot_general,
     einsum,
+    exp,
+    gelu,
     get_num_threads,
+    make_array_from_callback,
+    make_mesh,
     matmul,
+    max,
+    maximum,
+    mean,
+    ones,
+    relu,
+    reshape,
+    set_cpu_devices,
     set_num_threads,
+    sin,
+    sum,
+    tanh,
     tensordot,
+    transpose,
+    zeros,
 )
-
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
+from meshmul._jit import compute_on, jit, pmap
+from meshmul._transformations import grad, value_and_grad, vjp, vmap
+from meshmul._trees import device_put, with_sharding_constraint
 
 __all__ = [
     "Array",
     "Device",
+    "Format",
+    "Layout",
+    "Mesh",
+    "NamedSharding",
+    "PartitionSpec",
+    "ShapeDtypeStruct",
+    "Shard",
+    "Sharding",
+    "SingleDeviceSharding",
     "__version__",
+    "arange",
+    "broadcast_to",
+    "compute_on",
+    "cos",
     "device_put",
+    "device_put_replicated",
+    "device_put_sharded",
     "devices",
     "dot",
     "dot_general",
     "einsum",
+    "exp",
+    "gelu",
     "get_num_threads",
+    "grad",
+    "jit",
+    "make_array_from_callback",
+    "make_mesh",
     "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "ones",
+    "pmap",
+    "relu",
+    "reshape",
+    "set_cpu_devices",
     "set_num_threads",
+    "sin",
+    "sum",
+    "tanh",
     "tensordot",
+    "transpose",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "with_sharding_constraint",
+    "zeros",
 ]
 
 
-def _restore_array(values: "ArrayLike") -> Array:
+def _restore_array(values: object) -> object:
     """Stored pickles name this function, so it keeps its name and its meaning."""
     return device_put(values)
 

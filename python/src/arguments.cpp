@@ -9,34 +9,23 @@ namespace {
 
 std::string type_name_of(nb::handle object) { return nb::inst_name(object).c_str(); }
 
-bool is_weak(nb::handle object) {
-  return PyLong_CheckExact(object.ptr()) || PyFloat_CheckExact(object.ptr()) ||
-         PyComplex_CheckExact(object.ptr());
-}
-
-/// As in JAX: a scalar raises the kind of the others' type if it must, and never its width.
-DType weak_type(nb::handle scalar, std::span<const nb::handle> others) {
-  DType type = DType::boolean;
-  for (const nb::handle other : others) {
-    if (!is_weak(other)) type = promote_types(type, Input(other).dtype());
-  }
-  const bool is_inexact = type >= DType::f16;
-  if (PyComplex_Check(scalar.ptr()))
-    return is_inexact ? promote_types(type, DType::c64) : DType::c128;
-  if (PyFloat_Check(scalar.ptr())) return is_inexact ? type : DType::f64;
-  return type == DType::boolean ? DType::i64 : type;
-}
-
 std::string message_of(const nb::python_error& error) { return nb::str(error.value()).c_str(); }
 
 }  // namespace
 
-Input::Input(nb::handle object, std::span<const nb::handle> others) {
+Input::Input(nb::handle object) {
   if (is_numpy_array(object)) {
     view_ = view_of_numpy(object);
-    if (!view_) hold_numpy_copy(object, std::nullopt);
+    if (!view_) hold_numpy_copy(object);
   } else if (nb::isinstance<Array>(object)) {
     array_ = &nb::cast<const Array&>(object);
+  } else if (PyFloat_CheckExact(object.ptr())) {
+    scalar_ = Array::weak(PyFloat_AS_DOUBLE(object.ptr()));
+  } else if (PyLong_CheckExact(object.ptr())) {
+    scalar_ = Array::weak(integer_from(object, "an operand"));
+  } else if (PyComplex_CheckExact(object.ptr())) {
+    scalar_ = Array::weak(
+        std::complex(PyComplex_RealAsDouble(object.ptr()), PyComplex_ImagAsDouble(object.ptr())));
   } else if (nb::hasattr(object, "__dlpack__")) {
     try {
       Imported imported = import_dlpack(object, false);
@@ -45,21 +34,21 @@ Input::Input(nb::handle object, std::span<const nb::handle> others) {
     } catch (const std::exception&) {
       // An array that cannot lend its memory, such as a sharded one, may still give a copy.
       if (!nb::hasattr(object, "__array__")) throw;
-      hold_numpy_copy(object, std::nullopt);
+      hold_numpy_copy(object);
     }
   } else {
-    hold_numpy_copy(object,
-                    is_weak(object) ? std::optional(weak_type(object, others)) : std::nullopt);
+    hold_numpy_copy(object);
   }
 }
 
-void Input::hold_numpy_copy(nb::handle values, std::optional<DType> type) {
+void Input::hold_numpy_copy(nb::handle values) {
   try {
-    owner_ = native_numpy_copy(values, type);
+    owner_ = native_numpy_copy(values);
   } catch (const nb::python_error& error) {
-    if (error.matches(PyExc_OverflowError)) throw ValueError(message_of(error));
     if (!error.matches(PyExc_RuntimeError)) throw;
     throw TypeError("cannot read a " + type_name_of(values) + ": " + message_of(error));
+  } catch (const TypeError& error) {
+    throw TypeError("cannot read a " + type_name_of(values) + " as an array: " + error.what());
   }
   view_ = view_of_numpy(owner_);
 }
@@ -126,6 +115,27 @@ std::pair<nb::object, nb::object> pair_from(nb::handle values, const char* name)
     throw ValueError(std::string(name) + " must be a pair, but its length is " +
                      std::to_string(nb::len(values)));
   return {values[0], values[1]};
+}
+
+Format format_from(nb::handle target) {
+  if (target.is_none()) return {};
+  if (nb::isinstance<Format>(target)) return nb::cast<Format>(target);
+  if (nb::isinstance<Sharding>(target)) return nb::cast<const Sharding&>(target);
+  if (nb::isinstance<Device>(target)) return nb::cast<Device>(target);
+  if (nb::isinstance<Layout>(target))
+    throw ValueError(
+        std::string("a bare Layout is not a target; wrap it in a Format, as in Format(") +
+        nb::repr(target).c_str() + ", sharding)");
+  if (nb::isinstance<PartitionSpec>(target))
+    throw TypeError(
+        "a bare PartitionSpec is not a target; wrap it, as in NamedSharding(mesh, spec)");
+  throw TypeError("expected a Format, a sharding, a device or None, not " + type_name_of(target));
+}
+
+nb::object to_python(const Sharding& sharding) {
+  const Mesh& mesh = sharding.mesh();
+  return mesh.shape().empty() ? nb::cast(SingleDeviceSharding(mesh.devices()[0]))
+                              : nb::cast(NamedSharding(mesh, sharding.spec()));
 }
 
 Options options_from(nb::handle precision, nb::handle preferred_element_type) {

@@ -1,8 +1,6 @@
 // Turns Python's arguments into the library's. Bad ones throw TypeError or ValueError.
 #pragma once
 
-#include <span>
-
 #include "numpy.hpp"
 
 namespace meshmul::python {
@@ -10,19 +8,33 @@ namespace meshmul::python {
 /// An Array, or host memory that stays valid while this lives.
 class Input {
  public:
-  Input() = default;
-  /// A Python scalar has no type of its own, and takes one that suits the `others`.
-  explicit Input(nb::handle object, std::span<const nb::handle> others = {});
+  /// A Python number becomes a weak Array.
+  explicit Input(nb::handle object);
 
-  operator Operand() const { return array_ != nullptr ? Operand(*array_) : Operand(*view_); }
-  DType dtype() const { return array_ != nullptr ? array_->dtype() : view_->dtype(); }
+  operator Operand() const {
+    return view_ ? Operand(*view_) : Operand(scalar_ ? *scalar_ : *array_);
+  }
 
  private:
-  void hold_numpy_copy(nb::handle values, std::optional<DType> type);
+  void hold_numpy_copy(nb::handle values);
 
+  std::optional<Array> scalar_;
   const Array* array_ = nullptr;
   std::optional<ConstView> view_;
   nb::object owner_;
+};
+
+/// The same for the items of a list or a tuple, which must outlive it.
+struct Inputs {
+  std::vector<Input> inputs;
+  std::vector<Operand> operands;
+
+  template <class Sequence>
+  explicit Inputs(const Sequence& objects) {
+    inputs.reserve(objects.size());
+    operands.reserve(objects.size());
+    for (const nb::handle object : objects) operands.push_back(inputs.emplace_back(object));
+  }
 };
 
 /// The caller's `out`.
@@ -51,6 +63,10 @@ nb::tuple to_tuple(const Dims& dims);
 
 /// The two items of a sequence that must have two.
 std::pair<nb::object, nb::object> pair_from(nb::handle values, const char* name);
+
+/// None, a Device, a Sharding or a Format.
+Format format_from(nb::handle target);
+nb::object to_python(const Sharding& sharding);
 
 Options options_from(nb::handle precision, nb::handle preferred_element_type);
 

@@ -1,4 +1,6 @@
+// The Array class, and the functions that place arrays.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 #include "arguments.hpp"
 #include "bindings.hpp"
@@ -8,95 +10,156 @@ namespace meshmul::python {
 namespace {
 
 using namespace nb::literals;
-using Self = nb::handle_t<Array>;
 
-const Array& array_of(Self self) { return nb::cast<const Array&>(self); }
+nb::object as_numpy(const Array& array) {
+  const Array host = without_gil([&] { return array.on_host(); });
+  return numpy_over(host.view(), nb::cast(host));
+}
 
-nb::object as_numpy(Self self) { return numpy_over(array_of(self).view(), self); }
-
-Array put(nb::handle values, std::optional<Device> device) {
+Array put(nb::handle values, nb::handle target) {
   const Input input(values);
-  return without_gil([&] { return device_put(input, device); });
+  const Format format = format_from(target);
+  return without_gil([&] { return device_put(input, format); });
 }
 
-/// f(2, 3) and f((2, 3)) mean the same.
-Dims spread_dims(const nb::args& values, const char* name) {
-  return dims_from(values.size() == 1 ? nb::handle(values[0]) : nb::handle(values), name);
+void check_lendable(const Array& array, std::optional<bool> copy) {
+  if (copy == false && !array.has_view())
+    throw ValueError("a tiled or sharded array cannot be exported without a copy");
 }
 
-nb::object to_numpy(Self self, nb::handle dtype, std::optional<bool> copy) {
+nb::object to_numpy(const Array& array, nb::handle dtype, std::optional<bool> copy) {
+  check_lendable(array, copy);
   return nb::module_::import_("numpy").attr(copy.value_or(false) ? "array" : "asarray")(
-      as_numpy(self), dtype);
+      as_numpy(array), dtype);
 }
 
-nb::object to_dlpack(Self self, nb::handle /*stream*/, nb::handle max_version, nb::handle device,
-                     std::optional<bool> copy) {
-  if (!device.is_none() && !device.equal(self.attr("__dlpack_device__")()))
+nb::object to_dlpack(const Array& array, nb::handle /*stream*/, nb::handle max_version,
+                     nb::handle device, std::optional<bool> copy) {
+  if (!device.is_none() && !device.equal(nb::make_tuple(1, 0)))
     throw nb::buffer_error("the array is on the CPU");
-  if (!copy.value_or(false)) return export_dlpack(array_of(self).view(), self, max_version, true);
-  const nb::object fresh = nb::cast(device_put(array_of(self).view()));
-  return export_dlpack(array_of(fresh).view(), fresh, max_version, false);
+  check_lendable(array, copy);
+  const Array lent = without_gil(
+      [&] { return copy == true ? device_put(array.on_host().view()) : array.on_host(); });
+  return export_dlpack(lent.view(), nb::cast(lent), max_version, copy != true);
 }
 
-nb::str represent(Self self) {
+nb::str represent(const Array& array) {
+  const nb::tuple shape = to_tuple(array.shape());
+  const nb::object dtype = numpy_dtype(array.dtype());
+  if (array.is_traced() || array.is_deleted())
+    return nb::str("Array({}, shape={}, dtype={})")
+        .format(array.is_traced() ? "traced" : "deleted", shape, dtype);
   const nb::object text = nb::module_::import_("numpy").attr("array2string")(
-      as_numpy(self), "separator"_a = ", ", "prefix"_a = "Array(");
-  const Array& array = array_of(self);
+      as_numpy(array), "separator"_a = ", ", "prefix"_a = "Array(");
   const bool shows_shape = array.size() == 0 || nb::cast<bool>(text.attr("__contains__")("..."));
   return nb::str("Array({}, {}dtype={})")
-      .format(text,
-              shows_shape ? nb::str("shape={}, ").format(to_tuple(array.shape())) : nb::str(""),
-              numpy_dtype(array.dtype()));
+      .format(text, shows_shape ? nb::str("shape={}, ").format(shape) : nb::str(""), dtype);
+}
+
+nb::tuple slices_of(const Region& region, const Dims& shape) {
+  nb::list slices;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    slices.append(region.size[axis] == shape[axis]
+                      ? nb::slice(nb::none(), nb::none(), nb::none())
+                      : nb::slice(region.start[axis], region.start[axis] + region.size[axis]));
+  }
+  return nb::tuple(slices);
+}
+
+struct IndexedShard {
+  Shard shard;
+  Dims shape;  // of the whole array
+};
+
+std::vector<IndexedShard> shards_of(const Array& array) {
+  std::vector<IndexedShard> shards;
+  for (Shard& shard : array.addressable_shards())
+    shards.push_back({std::move(shard), array.shape()});
+  return shards;
+}
+
+std::int64_t length_of(const Array& array) {
+  if (array.ndim() == 0) throw TypeError("an array with no axes has no length");
+  return array.shape()[0];
+}
+
+void add_placing(nb::module_& module) {
+  module.def("_device_put", put, "x"_a, "target"_a.none());
+  module.def(
+      "_constrain",
+      [](nb::handle values, nb::handle format) {
+        return with_sharding_constraint(Input(values), format_from(format));
+      },
+      "x"_a, "format"_a.none());
+  module.def(
+      "device_put_sharded",
+      [](const nb::sequence& shards, const std::vector<Device>& devices) {
+        const nb::list objects(shards);
+        const Inputs inputs(objects);
+        return without_gil([&] { return device_put_sharded(inputs.operands, devices); });
+      },
+      "shards"_a, "devices"_a, "Stacks the shards, each on its device, along a new first axis.");
+  module.def(
+      "device_put_replicated",
+      [](nb::handle values, const std::vector<Device>& devices) {
+        const Input input(values);
+        return without_gil([&] { return device_put_replicated(input, devices); });
+      },
+      "x"_a, "devices"_a, "Stacks one copy for each device along a new first axis.");
+  module.def(
+      "make_array_from_callback",
+      [](nb::handle shape, nb::handle format, const nb::callable& callback) {
+        const Dims dims = dims_from(shape, "shape");
+        return make_array_from_callback(dims, format_from(format), [&](const Region& region) {
+          return put(callback(slices_of(region, dims)), nb::none());
+        });
+      },
+      "shape"_a, "format"_a.none(), "callback"_a,
+      "Builds an array from `callback(slices)`, which gives the values of each distinct shard.");
 }
 
 }  // namespace
 
 void add_array(nb::module_& module) {
-  nb::class_<Array> type(module, "Array",
-                         "An immutable array on a device. `device_put` and the products make them.",
-                         nb::is_weak_referenceable());
+  nb::class_<IndexedShard>(module, "Shard", "The part of an array that one device holds.")
+      .def_prop_ro("data", [](const IndexedShard& self) { return self.shard.data; })
+      .def_prop_ro("device", [](const IndexedShard& self) { return self.shard.device; })
+      .def_prop_ro(
+          "index", [](const IndexedShard& self) { return slices_of(self.shard.index, self.shape); },
+          "Its slices of the whole array.");
+
+  nb::class_<Array> type(
+      module, "Array",
+      "An immutable array on one device or many. `device_put` and the operations make them.",
+      nb::is_weak_referenceable());
   type.def_prop_ro("shape", [](const Array& array) { return to_tuple(array.shape()); })
       .def_prop_ro("dtype", [](const Array& array) { return numpy_dtype(array.dtype()); })
       .def_prop_ro("ndim", &Array::ndim)
       .def_prop_ro("size", &Array::size)
-      .def_prop_ro("device", &Array::device)
-      .def_prop_ro(
-          "T", [](const Array& array) { return array.transpose(); },
-          "The array with its axes reversed.")
+      .def_prop_ro("device", &Array::device, "The device, if there is only one.")
+      .def_prop_ro("sharding", [](const Array& array) { return to_python(array.sharding()); })
+      .def_prop_ro("format", &Array::format, nb::rv_policy::copy)
+      .def_prop_ro("committed", &Array::committed,
+                   "Whether it was placed on a named target, or computed from an array that was.")
+      .def_prop_ro("addressable_shards", shards_of)
+      .def("is_deleted", &Array::is_deleted, "Whether it has been donated.")
       .def(
-          "transpose",
-          [](const Array& array, const nb::args& axes) {
-            return axes.size() == 0 || axes[0].is_none()
-                       ? array.transpose()
-                       : array.transpose(spread_dims(axes, "transpose"));
+          "block_until_ready",
+          [](nb::handle_t<Array> self) {
+            nb::cast<const Array&>(self).block_until_ready();
+            return nb::borrow(self);
           },
-          "The array with its axes reversed, or with axis `axes[i]` as axis i.")
-      .def(
-          "reshape",
-          [](const Array& array, const nb::args& shape) {
-            const Dims dims = spread_dims(shape, "reshape");
-            return without_gil([&] { return array.reshape(dims); });
-          },
-          "The same values in row-major order, in another shape. One extent may be -1.")
-      .def(
-          "astype",
-          [](const Array& array, nb::handle dtype) {
-            const DType converted = dtype_from(dtype);
-            return without_gil([&] { return array.astype(converted); });
-          },
-          "dtype"_a, "Converts: integers wrap, and floats saturate into integers.")
-      .def(
-          "block_until_ready", [](Self self) { return nb::borrow(self); },
           "Waits until the values exist, and returns the array.")
       .def(
           "__getitem__",
-          [](Self self, nb::handle index) {
-            return put(as_numpy(self)[index], array_of(self).device());
+          [](const Array& array, nb::handle index) {
+            return put(as_numpy(array)[index], nb::none());
           },
           "index"_a.none())
+      .def("__len__", length_of)
       .def("__iter__",
-           [](Self self) {
-             nb::len(self);  // an array with no axes refuses
+           [](nb::handle_t<Array> self) {
+             length_of(nb::cast<const Array&>(self));
              return nb::steal(PySeqIter_New(self.ptr()));
            })
       .def("__array__", to_numpy, "dtype"_a = nb::none(), "copy"_a = nb::none())
@@ -104,31 +167,38 @@ void add_array(nb::module_& module) {
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", [](const Array&) { return nb::make_tuple(1, 0); })
       .def("__reduce__",
-           [](Self self) {
+           [](const Array& array) {
              return nb::make_tuple(nb::module_::import_("meshmul").attr("_restore_array"),
-                                   nb::make_tuple(as_numpy(self)));
+                                   nb::make_tuple(as_numpy(array)));
            })
-      .def("__repr__", represent);
-  for (const char* name : {"item", "tolist", "__len__", "__bool__", "__int__", "__float__",
-                           "__complex__", "__str__"}) {
-    type.def(name, [name](Self self) { return as_numpy(self).attr(name)(); }, "As NumPy's.");
+      .def("__repr__", represent)
+      .def("__str__",
+           [](const Array& array) {
+             return array.is_traced() || array.is_deleted() ? represent(array)
+                                                            : nb::str(as_numpy(array));
+           })
+      .def("__format__", [](nb::handle_t<Array> self, const nb::str& spec) -> nb::object {
+        return nb::len(spec) == 0 ? nb::str(self)
+                                  : as_numpy(nb::cast<const Array&>(self)).attr("__format__")(spec);
+      });
+  for (const char* name : {"item", "tolist", "__bool__", "__int__", "__float__", "__complex__"}) {
+    type.def(
+        name, [name](const Array& array) { return as_numpy(array).attr(name)(); }, "As NumPy's.");
   }
   // Comparing identities would be silently wrong.
-  for (const char* name :
-       {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__format__"}) {
+  for (const char* name : {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}) {
     type.def(
         name,
-        [name](Self self, nb::handle other) {
-          return as_numpy(self).attr(name)(nb::isinstance<Array>(other) ? as_numpy(other)
-                                                                        : nb::borrow(other));
+        [name](const Array& array, nb::handle other) {
+          return as_numpy(array).attr(name)(nb::isinstance<Array>(other)
+                                                ? as_numpy(nb::cast<const Array&>(other))
+                                                : nb::borrow(other));
         },
         "other"_a.none());
   }
   type.attr("__hash__") = nb::none();
   type.attr("__array_priority__") = 100;  // NumPy's operators then leave mixed operands to ours
-
-  module.def("device_put", put, "x"_a, "target"_a = nb::none(),
-             "Copies an array to a device, by default the first of `devices()`.");
+  add_placing(module);
 }
 
 }  // namespace meshmul::python

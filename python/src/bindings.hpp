@@ -5,8 +5,10 @@
 
 namespace meshmul::python {
 
-void add_devices(nanobind::module_& module);
+void add_placement(nanobind::module_& module);
 void add_array(nanobind::module_& module);
 void add_products(nanobind::module_& module);
+void add_operations(nanobind::module_& module);
+void add_programs(nanobind::module_& module);
 
 }  // namespace meshmul::python

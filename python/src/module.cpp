@@ -6,6 +6,11 @@
 namespace meshmul::python {
 namespace {
 
+void warn_in_python(const char* message) {
+  const nb::gil_scoped_acquire acquired;
+  if (PyErr_WarnEx(PyExc_UserWarning, message, 2) < 0) throw nb::python_error();
+}
+
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -27,7 +32,10 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_error);
   module.attr("__version__") = meshmul::version();
-  add_devices(module);
+  meshmul::set_warning_handler(warn_in_python);
+  add_placement(module);
   add_array(module);
   add_products(module);
+  add_operations(module);
+  add_programs(module);
 }

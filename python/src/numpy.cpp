@@ -88,9 +88,8 @@ std::optional<ConstView> view_of_numpy(nb::handle object) {
   return ConstView(PyArray_DATA(array), type, std::move(shape), std::move(strides));
 }
 
-nb::object native_numpy_copy(nb::handle values, std::optional<DType> type) {
-  nb::object array = checked(
-      PyArray_FromAny(values.ptr(), type ? new_descriptor(*type) : nullptr, 0, 0, 0, nullptr));
+nb::object native_numpy_copy(nb::handle values) {
+  nb::object array = checked(PyArray_FromAny(values.ptr(), nullptr, 0, 0, 0, nullptr));
   if (!array.is(values) && view_of_numpy(array)) return array;
   return checked(PyArray_FromAny(
       array.ptr(), new_descriptor(dtype_of_descriptor(PyArray_DESCR(as_array(array)))), 0, 0,

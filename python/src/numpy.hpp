@@ -22,7 +22,7 @@ bool is_writable_numpy_array(nb::handle array);
 std::optional<ConstView> view_of_numpy(nb::handle array);
 
 /// A NumPy array that can be viewed, with the values of anything that numpy.asarray takes.
-nb::object native_numpy_copy(nb::handle values, std::optional<DType> type = std::nullopt);
+nb::object native_numpy_copy(nb::handle values);
 
 /// A read-only NumPy array over the view, which keeps `owner` alive.
 nb::object numpy_over(const ConstView& view, nb::handle owner);

@@ -21,7 +21,7 @@ nb::object compute(handle out, const Options& options, const Product& product) {
 struct Pair {
   Input lhs, rhs;
 
-  Pair(handle a, handle b) : lhs(a, {&b, 1}), rhs(b, {&a, 1}) {}
+  Pair(handle a, handle b) : lhs(a), rhs(b) {}
 };
 
 Options with_blocks(Options options, handle m, handle k, handle n) {
@@ -79,7 +79,7 @@ nb::object call_tensordot(handle a, handle b, handle axes, handle out, handle pr
 }
 
 Array call_dot_general(handle lhs, handle rhs, handle dimension_numbers, handle precision,
-                       handle type, handle m, handle k, handle n) {
+                       handle type, handle out_sharding, handle m, handle k, handle n) {
   const char* name = "dimension_numbers";
   const auto groups = pair_from(dimension_numbers, name);
   const auto contracting = pair_from(groups.first, "dimension_numbers[0]");
@@ -89,21 +89,20 @@ Array call_dot_general(handle lhs, handle rhs, handle dimension_numbers, handle 
                                        dims_from(batch.first, name), dims_from(batch.second, name)};
   const Options options = with_blocks(options_from(precision, type), m, k, n);
   const Pair pair(lhs, rhs);
-  return without_gil([&] { return dot_general(pair.lhs, pair.rhs, numbers, options); });
+  const std::optional<Sharding> sharding = format_from(out_sharding).sharding();
+  return without_gil([&] {
+    return sharding ? dot_general(pair.lhs, pair.rhs, numbers, *sharding, options)
+                    : dot_general(pair.lhs, pair.rhs, numbers, options);
+  });
 }
 
 nb::object call_einsum(std::string_view spec, const nb::args& arguments, handle out,
                        handle precision, handle type) {
   if (arguments.size() > max_operands)
     throw ValueError("einsum takes up to " + std::to_string(max_operands) + " operands");
-  std::vector<handle> objects;
-  for (const handle object : arguments) objects.push_back(object);
-  std::vector<Input> inputs;
-  inputs.reserve(objects.size());
-  for (const handle object : objects) inputs.emplace_back(object, objects);
-  const std::vector<Operand> operands(inputs.begin(), inputs.end());
+  const Inputs inputs(arguments);
   return compute(out, options_from(precision, type),
-                 [&](const auto&... rest) { return einsum(spec, operands, rest...); });
+                 [&](const auto&... rest) { return einsum(spec, inputs.operands, rest...); });
 }
 
 }  // namespace
@@ -132,7 +131,7 @@ void add_products(nb::module_& module) {
              "axes.\n\nSee `matmul` for the options.");
   module.def(
       "dot_general", call_dot_general, "lhs"_a, "rhs"_a, "dimension_numbers"_a, precision, type,
-      nb::kw_only(), m, k, n,
+      nb::kw_only(), "out_sharding"_a = nb::none(), m, k, n,
       "StableHLO's product, for ((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch)).\n\n"
       "The result's axes are the batch, the rest of `lhs`, and the rest of `rhs`. See "
       "`matmul`\nfor the options.");

@@ -2,6 +2,8 @@
 #include "api/platforms.hpp"
 
 #include <algorithm>
+#include <atomic>
+#include <charconv>
 
 #include "backends/cpu/cpu_device.hpp"
 #include "backends/cpu/hardware.hpp"
@@ -12,27 +14,64 @@
 
 namespace meshmul {
 
-DeviceState& host_device() {
-  // Never destroyed: products may run during exit.
-  static auto* const state = new DeviceState{0, std::make_unique<cpu::CpuDevice>()};
-  return *state;
+namespace {
+
+constexpr int max_cpu_devices = 4096;
+
+/// Never destroyed: products may run during exit.
+std::vector<DeviceState>& cpu_states() {
+  static auto* const states = [] {
+    const auto backend = std::make_shared<cpu::CpuDevice>();
+    auto* all = new std::vector<DeviceState>(max_cpu_devices);
+    for (int id = 0; id < max_cpu_devices; ++id) (*all)[id] = {id, backend};
+    return all;
+  }();
+  return *states;
+}
+
+std::atomic<int> cpu_devices = 0;  // until it is set
+
+int cpu_device_count() {
+  if (const int count = cpu_devices) return count;
+  const char* variable = std::getenv("MESHMUL_CPU_DEVICES");
+  const std::string_view text = variable != nullptr && *variable != 0 ? variable : "1";
+  int count = 0;
+  if (std::from_chars(text.begin(), text.end(), count).ptr != text.end() || count < 1 ||
+      count > max_cpu_devices) {
+    throw ValueError(concat("MESHMUL_CPU_DEVICES must be from 1 to ", max_cpu_devices, ", not ",
+                            in_quotes(text)));
+  }
+  return count;
+}
+
+}  // namespace
+
+Device host_device() { return cpu_states()[0].handle(); }
+
+const Sharding& host_sharding() {
+  static const auto* const sharding = new SingleDeviceSharding(host_device());
+  return *sharding;
 }
 
 std::vector<Device> devices(std::string_view platform) {
+  const char* preferred = platform.empty() ? std::getenv("MESHMUL_PLATFORM") : nullptr;
+  if (preferred != nullptr) platform = preferred;
   if (!platform.empty() && platform != "cpu") {
-    throw ValueError(
-        concat("there is no platform ", in_quotes(platform), "; this build has 'cpu'"));
+    throw ValueError(concat(preferred != nullptr ? "MESHMUL_PLATFORM: " : "",
+                            "there is no platform ", in_quotes(platform),
+                            "; this build has 'cpu'"));
   }
-  return {host_device().handle()};
+  std::vector<Device> listed;
+  for (DeviceState& state : std::span(cpu_states()).first(cpu_device_count()))
+    listed.push_back(state.handle());
+  return listed;
 }
 
-Array::Array(const Dims& shape, const ConstView& values)
-    : Array(ArrayState::copy_of(host_device(), values, values.dtype()).reshape(shape)) {}
-
-Array device_put(Operand values, std::optional<Device> device) {
-  const Device target = device ? *device : devices().front();
-  if (values.array() != nullptr && values.array()->device() == target) return *values.array();
-  return ArrayState::copy_of(DeviceState::of(target), view_of(values), view_of(values).dtype());
+void set_cpu_devices(int count) {
+  if (count < 1 || count > max_cpu_devices)
+    throw ValueError(
+        concat("there may be from 1 to ", max_cpu_devices, " CPU devices, not ", count));
+  cpu_devices = count;
 }
 
 int get_num_threads() { return cpu::thread_count(); }

@@ -1,10 +1,12 @@
 #pragma once
 
-#include "runtime/state.hpp"
+#include "device/handle.hpp"
+#include "meshmul/sharding.hpp"
 
 namespace meshmul {
 
-/// The device that works on host memory. Made on first use.
-DeviceState& host_device();
+/// The CPU device on which host memory is read in place.
+Device host_device();
+const Sharding& host_sharding();
 
 }  // namespace meshmul

@@ -1,9 +1,12 @@
 #include <array>
 #include <numeric>
 
+#include "api/dispatch.hpp"
 #include "api/platforms.hpp"
 #include "api/request.hpp"
+#include "base/dtypes.hpp"
 #include "base/text.hpp"
+#include "graph/operations.hpp"
 #include "meshmul/error.hpp"
 
 namespace meshmul {
@@ -14,21 +17,85 @@ using Pair = std::array<Operand, 2>;
 void run(const PlanState& plan, std::span<const Operand> operands, void* out,
          const Scaling& scaling) {
   std::array<const void*, max_operands> data;  // NOLINT(*-member-init): filled as far as it is used
-  for (size_t i = 0; i < operands.size(); ++i) data[i] = view_of(operands[i]).data();
+  for (size_t i = 0; i < operands.size(); ++i) data[i] = data_of(operands[i]);
   plan.run({data.data(), operands.size()}, out, scaling);
 }
 
+bool may_have_diagonal(std::string_view spec) {
+  for (size_t i = 0; i < spec.size(); ++i) {
+    const size_t again = std::isalpha(static_cast<unsigned char>(spec[i])) != 0
+                             ? spec.find(spec[i], i + 1)
+                             : std::string_view::npos;
+    if (again < spec.find_first_of(",-", i)) return true;
+  }
+  return false;
+}
+
+/// Whether a plan can read the operand where it lies.
+bool is_plain(Operand operand, const Request& request) {
+  if (operand.view() != nullptr) return true;
+  const ArrayState& state = ArrayState::of(*operand.array());
+  return state.shards.size() == 1 && !state.is_weak && !state.is_deleted &&
+         (state.view || !may_have_diagonal(request.spec));
+}
+
+/// The product as part of a program, which may be traced or sharded.
+Array compute_in_graph(const Request& request, const Format& format = {}) {
+  const Equation equation = equation_of(request);
+  return apply_all(
+      request.operands, [&](graph::Graph& graph, const graph::Values& values) -> graph::Values {
+        const graph::Value result =
+            graph::contract(graph, name_of(request.operation), equation, values, request.options);
+        check_format("out_sharding", format, graph[result].shape);
+        return {format.sharding() ? graph::constrain(graph, result, format) : result};
+      })[0];
+}
+
 Array compute(const Request& request) {
+  const Sharding* committed = nullptr;
+  for (const Operand operand : request.operands) {
+    if (!is_plain(operand, request)) return compute_in_graph(request);
+    if (operand.array() == nullptr || !operand.array()->committed()) continue;
+    const Sharding& own = operand.array()->sharding();
+    if (!own.mesh().shape().empty() || (committed != nullptr && own != *committed) ||
+        computes_on_host())
+      return compute_in_graph(request);
+    committed = &own;
+  }
   const PlanState& plan = cached_plan(request);
-  Array result = ArrayState::allocate(host_device(), plan.result);
-  run(plan, request.operands, ArrayState::of(result).buffer->data(), {});
-  return result;
+  const Sharding& sharding = committed != nullptr ? *committed : host_sharding();
+  Buffers result(1);
+  result[0] = backend_of(sharding.mesh().devices()[0])
+                  .allocate(checked_size(plan.result.dims) * itemsize(plan.result.dtype));
+  run(plan, request.operands, result[0]->data(), {});
+  return ArrayState::make(plan.result, Format(plan.layout, sharding), std::move(result),
+                          committed != nullptr);
 }
 
 void compute(Request request, const View& out, const Scaling& scaling) {
   request.out = &out;
   request.scaled = scaling.alpha != 1.0 || scaling.beta != 0.0;
-  run(cached_plan(request), request.operands, out.data(), scaling);
+  const auto given = request.operands;
+  if (std::all_of(given.begin(), given.end(),
+                  [&](Operand operand) { return is_plain(operand, request); }))
+    return run(cached_plan(request), given, out.data(), scaling);
+
+  // `out` is on the host, so the other operands come there.
+  DType types[] = {DType::boolean, DType::boolean};  // strong, and weak
+  for (const Operand operand : given)
+    types[is_weak(operand) ? 1 : 0] =
+        promote_types(types[is_weak(operand) ? 1 : 0], shape_of(operand).dtype);
+  Arrays gathered;
+  gathered.reserve(given.size());
+  std::vector<Operand> operands(given.begin(), given.end());
+  for (Operand& operand : operands) {
+    if (is_plain(operand, request)) continue;
+    const Array values = operand.array()->on_host();
+    operand = gathered.emplace_back(
+        values.is_weak() ? values.astype(promote_with_weak(types[0], types[1])) : values);
+  }
+  request.operands = operands;
+  run(cached_plan(request), operands, out.data(), scaling);
 }
 
 std::shared_ptr<const PlanState> plan(Request request, const ConstView& out) {
@@ -72,11 +139,11 @@ void dot(Operand lhs, Operand rhs, const View& out, const Scaling& scaling,
 }
 
 Array tensordot(Operand lhs, Operand rhs, int count, const Options& options) {
-  const ConstView& left = view_of(lhs);
-  const ConstView& right = view_of(rhs);
-  if (count < 0 || count > left.ndim() || count > right.ndim()) {
-    throw ValueError(concat("tensordot: cannot sum over ", count, " axes of ", shape_of(left),
-                            " and ", shape_of(right)));
+  const Shape left = shape_of(lhs);
+  const Shape right = shape_of(rhs);
+  if (count < 0 || count > left.rank() || count > right.rank()) {
+    throw ValueError(
+        concat("tensordot: cannot sum over ", count, " axes of ", left, " and ", right));
   }
   Dims lhs_axes = Dims::filled(count, 0);
   Dims rhs_axes = lhs_axes;
@@ -105,6 +172,12 @@ Array dot_general(Operand lhs, Operand rhs, const DotDimensionNumbers& numbers,
 void dot_general(Operand lhs, Operand rhs, const DotDimensionNumbers& numbers, const View& out,
                  const Scaling& scaling, const Options& options) {
   compute({Operation::dot_general, Pair{lhs, rhs}, options, &numbers}, out, scaling);
+}
+
+Array dot_general(Operand lhs, Operand rhs, const DotDimensionNumbers& numbers,
+                  const Sharding& out_sharding, const Options& options) {
+  return compute_in_graph({Operation::dot_general, Pair{lhs, rhs}, options, &numbers},
+                          out_sharding);
 }
 
 Array einsum(std::string_view spec, const std::vector<Operand>& operands, const Options& options) {

@@ -13,26 +13,6 @@
 namespace meshmul {
 namespace {
 
-std::string_view name_of(Operation operation) {
-  constexpr std::array names = {"matmul", "dot", "tensordot", "dot_general", "einsum"};
-  return names.at(static_cast<size_t>(operation));
-}
-
-Equation equation_of(const Request& request) {
-  std::vector<Shape> shapes;
-  for (const Operand operand : request.operands) shapes.push_back(shape_of(view_of(operand)));
-  switch (request.operation) {
-    case Operation::matmul: return matmul_equation(shapes[0], shapes[1]);
-    case Operation::dot: return dot_equation(shapes[0], shapes[1]);
-    case Operation::tensordot:
-      return tensordot_equation(shapes[0], shapes[1], request.axes->lhs_contracting,
-                                request.axes->rhs_contracting);
-    case Operation::dot_general: return dot_general_equation(shapes[0], shapes[1], *request.axes);
-    case Operation::einsum: break;
-  }
-  return einsum_equation(request.spec, shapes);
-}
-
 void check_options(std::string_view operation, const Options& options, size_t operands) {
   for (const int64_t size : {options.blocksize_m, options.blocksize_k, options.blocksize_n}) {
     if (size < 0) throw ValueError(concat(operation, ": a block size cannot be ", size));
@@ -62,10 +42,7 @@ class PlanCache {
  public:
   const PlanState& find(const Request& request) {
     write_key(request);
-    std::uint64_t hash = 0;
-    for (const int64_t word : key_)
-      hash = (hash << 7 | hash >> 57) + static_cast<std::uint64_t>(word);
-    auto& places = sets_[(hash * 0x9e3779b97f4a7c15 >> 32) % sets_.size()];
+    auto& places = sets_[KeyHash()(key_) % sets_.size()];
     Entry* oldest = places.data();
     for (Entry& entry : places) {
       if (entry.key == key_) {
@@ -80,7 +57,7 @@ class PlanCache {
 
  private:
   struct Entry {
-    std::vector<int64_t> key;
+    Key key;
     std::shared_ptr<const PlanState> plan;
     std::uint64_t last_use = 0;
   };
@@ -96,13 +73,20 @@ class PlanCache {
       flags = flags << 5 | field;
     }
     key_.assign({flags, options.blocksize_m, options.blocksize_k, options.blocksize_n});
-    for (const Operand operand : request.operands) add(view_of(operand));
+    for (const Operand operand : request.operands) {
+      if (const ConstView* view = view_of(operand)) {
+        add(*view);
+        continue;
+      }
+      key_.push_back(-1 - static_cast<int>(operand.array()->dtype()));
+      append(key_, operand.array()->shape());
+      append(key_, *operand.array()->format().layout());
+    }
     if (request.out != nullptr) add(*request.out);
     if (const DotDimensionNumbers* axes = request.axes) {
       for (const Dims* dims :
            {&axes->lhs_contracting, &axes->rhs_contracting, &axes->lhs_batch, &axes->rhs_batch}) {
-        key_.push_back(static_cast<int64_t>(dims->size()));
-        key_.insert(key_.end(), dims->begin(), dims->end());
+        append(key_, *dims);
       }
     }
     key_.insert(key_.end(), request.spec.begin(), request.spec.end());
@@ -114,12 +98,33 @@ class PlanCache {
     for (const int64_t stride : view.strides()) key_.push_back(stride);
   }
 
-  std::vector<int64_t> key_;
+  Key key_;
   std::array<std::array<Entry, 4>, 128> sets_;
   std::uint64_t clock_ = 0;
 };
 
 }  // namespace
+
+std::string_view name_of(Operation operation) {
+  constexpr std::array names = {"matmul", "dot", "tensordot", "dot_general", "einsum"};
+  return names.at(static_cast<size_t>(operation));
+}
+
+Equation equation_of(const Request& request) {
+  check_options(name_of(request.operation), request.options, request.operands.size());
+  std::vector<Shape> shapes;
+  for (const Operand operand : request.operands) shapes.push_back(shape_of(operand));
+  switch (request.operation) {
+    case Operation::matmul: return matmul_equation(shapes[0], shapes[1]);
+    case Operation::dot: return dot_equation(shapes[0], shapes[1]);
+    case Operation::tensordot:
+      return tensordot_equation(shapes[0], shapes[1], request.axes->lhs_contracting,
+                                request.axes->rhs_contracting);
+    case Operation::dot_general: return dot_general_equation(shapes[0], shapes[1], *request.axes);
+    case Operation::einsum: break;
+  }
+  return einsum_equation(request.spec, shapes);
+}
 
 void PlanState::run(std::span<const void* const> operands, void* out,
                     const Scaling& scaling) const {
@@ -132,15 +137,19 @@ void PlanState::run(std::span<const void* const> operands, void* out,
 
 std::shared_ptr<const PlanState> make_plan(const Request& request) {
   const std::string_view operation = name_of(request.operation);
-  check_options(operation, request.options, request.operands.size());
+
   const Equation equation = equation_of(request);
 
   std::vector<Strided> operands;
   std::vector<Footprint> footprints;
   DType promoted = DType::boolean;
   for (const Operand operand : request.operands) {
-    operands.push_back(strided(view_of(operand)));
-    footprints.emplace_back(view_of(operand));
+    // A tiled array lends its memory to no one, so nothing overlaps it.
+    const ConstView* view = view_of(operand);
+    operands.push_back(view != nullptr
+                           ? strided(*view)
+                           : strided(shape_of(operand), *operand.array()->format().layout()));
+    footprints.emplace_back(view != nullptr ? *view : ConstView(nullptr, DType::u8, {0}));
     promoted = promote_types(promoted, operands.back().dtype);
   }
   const ConstView* out = request.out;
@@ -151,12 +160,13 @@ std::shared_ptr<const PlanState> make_plan(const Request& request) {
   checked_size(result.dims);
   const Strided output = {result.dtype, result.dims,
                           out != nullptr ? out->strides() : row_major_strides(result.dims)};
-  Program program(*host_device().backend,
+  Program program(backend_of(host_device()),
                   steps_for(equation, operands, output, request.options, request.scaled),
                   std::move(footprints),
                   out != nullptr ? std::optional(Footprint(*out)) : std::nullopt);
-  return std::make_shared<PlanState>(
-      PlanState{request.operation, std::move(result), std::move(program)});
+  return std::make_shared<PlanState>(PlanState{request.operation, result,
+                                               Layout::row_major(static_cast<int>(result.rank())),
+                                               std::move(program)});
 }
 
 const PlanState& cached_plan(const Request& request) {

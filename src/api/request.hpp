@@ -5,6 +5,7 @@
 
 #include "meshmul/products.hpp"
 #include "runtime/program.hpp"
+#include "runtime/state.hpp"
 
 namespace meshmul {
 
@@ -24,13 +25,19 @@ struct Request {
 struct PlanState {
   Operation operation;
   Shape result;
+  Layout layout;
   Program program;
 
   /// Throws ValueError for factors that the result's type cannot apply.
   void run(std::span<const void* const> operands, void* out, const Scaling& scaling) const;
 };
 
-/// Checks the request and prepares it.
+std::string_view name_of(Operation operation);
+
+/// Checks the shapes and the options.
+Equation equation_of(const Request& request);
+
+/// Checks the request and prepares it. Its operands are views, or arrays on one CPU device.
 std::shared_ptr<const PlanState> make_plan(const Request& request);
 
 /// The same, from this thread's bounded cache. Valid until this thread's next call.

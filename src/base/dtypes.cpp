@@ -70,6 +70,12 @@ DType promote_types(DType a, DType b) {
   return high;
 }
 
+DType promote_with_weak(DType strong, DType weak) {
+  if (is_complex(weak) && is_inexact(strong)) return promote_types(strong, DType::c64);
+  const bool raises_kind = is_inexact(weak) ? !is_inexact(strong) : strong == DType::boolean;
+  return raises_kind ? weak : strong;
+}
+
 double unit_roundoff(DType type) {
   switch (real_type(type)) {
     case DType::f16: return 0x1p-11;

@@ -26,6 +26,9 @@ constexpr DType real_type(DType type) {
   return type == DType::c64 ? DType::f32 : DType::f64;
 }
 
+/// A weak type raises the kind of a strong one if it must, but never its width.
+DType promote_with_weak(DType strong, DType weak);
+
 /// Half the distance from 1 to the next value; 0 for exact types.
 double unit_roundoff(DType type);
 

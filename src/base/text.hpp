@@ -1,6 +1,7 @@
 // Builds the text of messages.
 #pragma once
 
+#include <iomanip>
 #include <sstream>
 #include <string>
 
@@ -25,6 +26,10 @@ std::string concat(const Parts&... parts) {
   (out << ... << parts);
   return out.str();
 }
+
+/// A count, without an exponent.
+inline std::string whole(double count) { return concat(std::fixed, std::setprecision(0), count); }
+inline std::string rounded(double value) { return concat(std::fixed, std::setprecision(2), value); }
 
 /// A user's text, safe to show: in quotes, cut if long, with unprintable bytes escaped.
 inline std::string in_quotes(std::string_view text) {

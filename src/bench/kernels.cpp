@@ -65,7 +65,7 @@ std::function<void()> prepare_public_call(const Problem& problem, const Arrays& 
 /// The best guess among the configs of one entry in the kernel table.
 std::function<void()> prepare_table_entry(const std::string& name, const Problem& problem,
                                           const Arrays& arrays) {
-  backend::Device& device = *host_device().backend;
+  backend::Device& device = backend_of(host_device());
   const Contraction contraction = geometry_of(problem).contraction;
   for (const backend::Config& config : device.candidates(contraction)) {
     if (config.kernel != name) continue;

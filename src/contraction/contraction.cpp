@@ -20,6 +20,10 @@ Index flatten(const IndexGroup& group) {
     flat.a = flat.a.nested_in(outer.a, flat.extent);
     flat.b = flat.b.nested_in(outer.b, flat.extent);
     flat.c = flat.c.nested_in(outer.c, flat.extent);
+    flat.extras.resize(std::max(flat.extras.size(), outer.extras.size()));
+    for (size_t i = 0; i < flat.extras.size(); ++i)
+      flat.extras[i] = flat.extras[i].nested_in(
+          i < outer.extras.size() ? outer.extras[i] : IndexMap(), flat.extent);
     flat.extent *= outer.extent;
   }
   return flat;
@@ -32,15 +36,23 @@ DType accumulator_type(DType operands, DType result) {
 
 DType Contraction::accumulator() const {
   // A boolean result counts the true terms, and the count must not wrap to zero.
-  if (c_type == DType::boolean && extent_of(k) > INT32_MAX) return DType::i64;
-  return accumulator_type(promote_types(a_type, b_type), c_type);
+  if (product_type() == DType::boolean && extent_of(k) > INT32_MAX) return DType::i64;
+  return accumulator_type(promote_types(a_type, b_type), product_type());
 }
 
 double Contraction::flops() const {
-  double count = is_complex(c_type) ? 8 : 2;
+  double count = is_complex(product_type()) ? 8 : 2;
   for (const IndexGroup* group : {&batch, &m, &n, &k})
     count *= static_cast<double>(extent_of(*group));
   return count;
+}
+
+std::string_view name(Op op) {
+  constexpr std::array names = {"input",   "convert", "negate",   "conjugate", "relu",
+                                "gelu",    "erf",     "tanh",     "exp",       "sin",
+                                "cos",     "add",     "subtract", "multiply",  "divide",
+                                "maximum", "greater", "equal",    "mask"};
+  return names.at(static_cast<size_t>(op));
 }
 
 Precision parse_precision(std::string_view text) {

@@ -1,8 +1,10 @@
-// The two operations that a device runs: a product of two arrays, and a converting copy.
+// The operations that a device runs: a product, an elementwise map, and a maximum.
 #pragma once
 
+#include <variant>
 #include <vector>
 
+#include "contraction/expression.hpp"
 #include "layout/index_map.hpp"
 #include "meshmul/options.hpp"
 
@@ -13,6 +15,7 @@ namespace meshmul {
 struct Index {
   int64_t extent = 1;
   IndexMap a = {}, b = {}, c = {};
+  std::vector<IndexMap> extras = {};  ///< in the expression's arrays; those left out are zero
 
   friend bool operator==(const Index&, const Index&) = default;
 };
@@ -35,6 +38,11 @@ struct Contraction {
   /// Block sizes that the user asked for, or zero.
   int64_t block_m = 0, block_n = 0, block_k = 0;
 
+  /// What becomes of each sum before it is stored. With one, alpha is 1 and beta 0.
+  Expression epilogue = {};
+
+  /// The type of the product, before any epilogue.
+  DType product_type() const { return epilogue.empty() ? c_type : epilogue.terms[0].type; }
   /// The type of the running sums: i32, i64, f32, f64, c64 or c128.
   DType accumulator() const;
   /// Real operations: two for each multiply-add, and eight for each complex one.
@@ -46,11 +54,26 @@ struct Contraction {
 /// The type in which a product of these types keeps its sums.
 DType accumulator_type(DType operands, DType result);
 
-/// c[i] = a[i], converted as by `convert_element`.
+/// c[i] = expression(a[i]), converted as by `convert_element`. With an expression, c may be one of
+/// the inputs, if it lies exactly as that does.
 struct Map {
   IndexGroup indices;
   DType a_type;
   DType c_type;
+  Expression expression = {};
+
+  friend bool operator==(const Map&, const Map&) = default;
 };
+
+/// c[kept] = the largest a[kept, reduced], or NaN if any is; `reduced` is not empty. A sum needs no
+/// operation of its own, being a contraction with 1.
+struct Reduce {
+  IndexGroup kept, reduced;
+  DType type;
+
+  friend bool operator==(const Reduce&, const Reduce&) = default;
+};
+
+using DeviceOperation = std::variant<Contraction, Map, Reduce>;
 
 }  // namespace meshmul

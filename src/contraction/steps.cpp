@@ -12,24 +12,9 @@
 namespace meshmul {
 namespace {
 
-/// An array, seen by label: diagonals are merged, and axes of size 1 are gone.
-struct Value {
+struct Value : Labelled {
   int number;
-  DType dtype;
-  LabelSet labels;
-  std::vector<int64_t> strides;  ///< by label
-  bool conjugate = false;
 };
-
-/// Sums of complex numbers become sums of their parts, since Inf times (1 + 0i) would make a NaN.
-void split_complex(Contraction& sum) {
-  for (IndexGroup* group : {&sum.batch, &sum.m, &sum.n, &sum.k}) {
-    for (Index& index : *group) index = {index.extent, index.a.scaled(2), 0, index.c.scaled(2)};
-  }
-  sum.m.push_back({2, 1, 0, 1});
-  sum.a_type = real_type(sum.a_type);
-  sum.c_type = real_type(sum.c_type);
-}
 
 class StepWriter {
  public:
@@ -62,21 +47,14 @@ class StepWriter {
     } else if (values_[0].labels != output_.labels) {
       write_sum(values_[0], output_);
     } else {
-      add_step(Map{contraction(values_[0], one(), output_).m, values_[0].dtype, output_.dtype},
-               values_[0], one());
+      add_step(map_of(extents_, values_[0], output_), values_[0], one());
     }
     return std::move(steps_);
   }
 
  private:
   Value value_of(int number, const Dims& labels, const Strided& array) const {
-    Value value = {number, array.dtype, {}, std::vector<int64_t>(extents_.size())};
-    for (size_t axis = 0; axis < labels.size(); ++axis) {
-      if (array.dims[axis] == 1) continue;
-      value.labels.set(labels[axis]);
-      value.strides[labels[axis]] += array.strides[axis];
-    }
-    return value;
+    return {Labelled(array, labels, extents_.size()), number};
   }
 
   Value one() const { return value_of(Step::scalar_one, {}, {DType::u8, {}, {}}); }
@@ -90,38 +68,20 @@ class StepWriter {
       if (result.labels[label]) order.push_back(static_cast<int64_t>(label));
     }
     const auto rank = [&](int64_t label) {
-      return std::tuple(x.labels[label], y.labels[label], std::abs(x.strides[label]),
-                        std::abs(y.strides[label]));
+      return std::tuple(x.labels[label], y.labels[label], std::abs(x.maps[label].stride()),
+                        std::abs(y.maps[label].stride()));
     };
     std::sort(order.begin(), order.end(), [&](int64_t i, int64_t j) { return rank(i) < rank(j); });
     Dims dims;
     for (const int64_t label : order) {
-      result.strides[label] = checked_size(dims);
+      result.maps[label] = checked_size(dims);
       dims.push_back(extents_[label]);
     }
     return result;
   }
 
   Contraction contraction(const Value& a, const Value& b, const Value& c) const {
-    Contraction product = {.a_type = a.dtype,
-                           .b_type = b.dtype,
-                           .c_type = c.dtype,
-                           .conjugate_a = a.conjugate,
-                           .conjugate_b = b.conjugate,
-                           .precision = options_.precision,
-                           .block_m = options_.blocksize_m,
-                           .block_n = options_.blocksize_n,
-                           .block_k = options_.blocksize_k};
-    for (size_t label = 0; label < extents_.size(); ++label) {
-      if (!a.labels[label] && !b.labels[label] && !c.labels[label]) continue;
-      // A batch along which one operand stands still is more rows, or more columns.
-      IndexGroup& group = !c.labels[label]        ? product.k
-                          : b.strides[label] == 0 ? product.m
-                          : a.strides[label] == 0 ? product.n
-                                                  : product.batch;
-      group.push_back({extents_[label], a.strides[label], b.strides[label], c.strides[label]});
-    }
-    return product;
+    return contraction_of(extents_, a, b, c, options_);
   }
 
   void add_step(std::variant<Contraction, Map> operation, const Value& a, const Value& b,
@@ -142,9 +102,7 @@ class StepWriter {
   }
 
   void write_sum(const Value& from, const Value& to) {
-    Contraction sum = contraction(from, one(), to);
-    if (is_complex(from.dtype)) split_complex(sum);
-    add_step(std::move(sum), from, one(), to.labels);
+    add_step(sum_of(extents_, from, to, options_), from, one(), to.labels);
   }
 
   /// The labels of the output and of the values that are still to be multiplied.

@@ -4,16 +4,10 @@
 #include <span>
 #include <variant>
 
-#include "contraction/contraction.hpp"
 #include "contraction/equation.hpp"
+#include "contraction/labelled.hpp"
 
 namespace meshmul {
-
-/// How an array lies in memory, wherever it starts.
-struct Strided {
-  DType dtype;
-  Dims dims, strides;
-};
 
 /// One operation. Arrays are numbered: the operands from 0, then each step's result in turn. The
 /// last step writes the output.

@@ -29,12 +29,13 @@ class Buffer {
   virtual void* data() const = 0;
 };
 
-/// Device addresses of each array's element (0, ..., 0). A Map uses only `a` and `c`.
+/// Device addresses of each array's element (0, ..., 0). Only a contraction uses `b`.
 struct Arguments {
   const void* a = nullptr;
   const void* b = nullptr;
   void* c = nullptr;
   Scaling scaling = {};
+  const void* const* extras = nullptr;
 };
 
 /// An operation prepared for a device. It never changes, so many threads may launch it at once.
@@ -71,6 +72,11 @@ class Device {
   virtual void upload(void* to, const void* host, size_t bytes) = 0;
   virtual void download(void* host, const void* from, size_t bytes) = 0;
 
+  /// Copies from another device, after the earlier launches of both.
+  virtual void receive(void* to, Device& sender, const void* from, size_t bytes) = 0;
+  /// Sets bytes to zero, in launch order.
+  virtual void clear(void* data, size_t bytes) = 0;
+
   /// Every way to run the contraction, the best guess first. Never empty.
   virtual std::vector<Config> candidates(const Contraction& contraction) const = 0;
   /// Prepares the best guess.
@@ -78,6 +84,14 @@ class Device {
   /// Prepares a given config. Throws ValueError if its kernel cannot run the contraction.
   virtual std::unique_ptr<Kernel> prepare(const Contraction& contraction, const Config& config) = 0;
   virtual std::unique_ptr<Kernel> prepare(const Map& map) = 0;
+  virtual std::unique_ptr<Kernel> prepare(const Reduce& reduce) = 0;
+  std::unique_ptr<Kernel> prepare_any(const DeviceOperation& operation) {
+    return std::visit([this](const auto& chosen) { return prepare(chosen); }, operation);
+  }
+
+  /// The tiling in which kernels read a right operand of `depth` rows without packing it.
+  virtual std::vector<Dims> weight_tiling(DType lhs, DType rhs, DType result,
+                                          int64_t depth) const = 0;
 
   virtual std::unique_ptr<Event> record() = 0;
 };

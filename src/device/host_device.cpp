@@ -172,6 +172,10 @@ void HostDevice::download(void* host, const void* from, size_t bytes) {
   if (bytes > 0) std::memcpy(host, from, bytes);
 }
 
+void HostDevice::clear(void* data, size_t bytes) {
+  if (bytes > 0) std::memset(data, 0, bytes);
+}
+
 std::unique_ptr<Event> HostDevice::record() { return std::make_unique<HostEvent>(); }
 
 }  // namespace meshmul::backend

@@ -17,6 +17,10 @@ class HostDevice : public Device {
   std::shared_ptr<Buffer> allocate(size_t bytes) override { return allocate_host(bytes); }
   void upload(void* to, const void* host, size_t bytes) override;
   void download(void* host, const void* from, size_t bytes) override;
+  void receive(void* to, Device& sender, const void* from, size_t bytes) override {
+    sender.download(to, from, bytes);
+  }
+  void clear(void* data, size_t bytes) override;
   std::unique_ptr<Event> record() override;
 };
 

@@ -40,6 +40,12 @@ Dims row_major_strides(const Dims& dims) {
   return strides;
 }
 
+Dims axes_up_to(size_t count) {
+  Dims axes;
+  while (axes.size() < count) axes.push_back(static_cast<int64_t>(axes.size()));
+  return axes;
+}
+
 bool is_row_major(const ConstView& view) {
   const Dims dense = row_major_strides(view.shape());
   for (size_t axis = 0; axis < dense.size(); ++axis) {

@@ -15,6 +15,7 @@ struct Shape {
   Dims dims;
 
   int64_t rank() const { return static_cast<int64_t>(dims.size()); }
+  friend bool operator==(const Shape&, const Shape&) = default;
 };
 
 inline Shape shape_of(const ConstView& view) { return {view.dtype(), view.shape()}; }
@@ -27,6 +28,24 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape);
 int64_t checked_size(const Dims& dims);
 
 Dims row_major_strides(const Dims& dims);
+
+/// 0, 1, ..., count - 1.
+Dims axes_up_to(size_t count);
+
+/// `values[axes[i]]` for each i.
+template <class Values>
+Values permuted(const Values& values, const Dims& axes) {
+  Values chosen;
+  for (const int64_t axis : axes) chosen.push_back(values[axis]);
+  return chosen;
+}
+
+inline bool contains(const Dims& dims, int64_t value) {
+  return std::find(dims.begin(), dims.end(), value) != dims.end();
+}
+inline int64_t position_in(const Dims& dims, int64_t value) {
+  return std::find(dims.begin(), dims.end(), value) - dims.begin();
+}
 
 /// Whether the view is dense and row-major.
 bool is_row_major(const ConstView& view);

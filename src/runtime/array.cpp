@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "base/text.hpp"
 #include "meshmul/error.hpp"
 #include "runtime/program.hpp"
@@ -8,92 +6,136 @@
 namespace meshmul {
 namespace {
 
-void copy(backend::Device& device, const ConstView& from, const View& to) {
-  Map map = {{}, from.dtype(), to.dtype()};
-  for (int axis = 0; axis < from.ndim(); ++axis) {
-    map.indices.push_back(
-        {.extent = from.shape()[axis], .a = from.strides()[axis], .c = to.strides()[axis]});
-  }
-  const void* const operands[] = {from.data()};
-  Program(device, {{std::move(map), 0, Step::scalar_one, 0}}, {Footprint(from)}, Footprint(to))
-      .run(operands, to.data(), {});
+Map copy_between(const Strided& from, const Strided& to) {
+  const Dims labels = axes_up_to(from.dims.size());
+  return map_of(from.dims, {from, labels, labels.size()}, {to, labels, labels.size()});
 }
 
 }  // namespace
 
-int Device::id() const { return state_->id; }
-std::string Device::platform() const { return state_->backend->describe().platform; }
-std::string Device::device_kind() const { return state_->backend->describe().kind; }
-
 void check_out(std::string_view operation, const ConstView& out, const Dims& dims) {
-  if (out.shape() != dims) {
+  if (out.shape() != dims)
     throw ValueError(
         concat(operation, ": out is ", shape_of(out), ", but the result's shape is ", dims));
-  }
   if (Footprint(out).may_overlap_itself()) {
     throw ValueError(concat(operation, ": the elements of out overlap each other: it is ",
                             shape_of(out), " with strides ", out.strides()));
   }
 }
 
-Array ArrayState::share(DeviceState& device, std::shared_ptr<backend::Buffer> buffer,
-                        ConstView view) {
-  return Array(
-      std::make_shared<ArrayState>(ArrayState{&device, std::move(buffer), std::move(view)}));
-}
-
-Array ArrayState::allocate(DeviceState& device, const Shape& shape) {
-  auto buffer = device.backend->allocate(checked_size(shape.dims) * itemsize(shape.dtype));
-  const void* data = buffer->data();
-  return share(device, std::move(buffer), ConstView(data, shape.dtype, shape.dims));
-}
-
-Array ArrayState::copy_of(DeviceState& device, const ConstView& values, DType type) {
-  Array array = allocate(device, {type, values.shape()});
-  copy(*device.backend, values, View(of(array).buffer->data(), type, values.shape()));
-  return array;
-}
-
-DType Array::dtype() const { return state_->view.dtype(); }
-const Dims& Array::shape() const { return state_->view.shape(); }
-int Array::ndim() const { return state_->view.ndim(); }
-std::int64_t Array::size() const { return state_->view.size(); }
-Device Array::device() const { return state_->device->handle(); }
-ConstView Array::view() const { return state_->view; }
-
-Array Array::transpose() const {
-  return ArrayState::share(*state_->device, state_->buffer, state_->view.transpose());
-}
-
-Array Array::transpose(const Dims& axes) const {
-  return ArrayState::share(*state_->device, state_->buffer, state_->view.transpose(axes));
-}
-
-Array Array::reshape(const Dims& shape) const {
-  Dims dims = shape;
-  if (auto* open = std::find(dims.begin(), dims.end(), -1); open != dims.end()) {
-    *open = 1;
-    const int64_t known = checked_size(dims);
-    *open = known > 0 ? size() / known : -1;
+const ArrayState& ArrayState::stored(const Array& array) {
+  const ArrayState& state = of(array);
+  if (state.trace) {
+    throw TypeError(concat("the array ", state.shape,
+                           " is traced by jit, grad or vmap, so it has no values to read or to "
+                           "branch on; return it from the function, "
+                           "or pass what decides the branch through static_argnums"));
   }
-  if (std::any_of(dims.begin(), dims.end(), [](int64_t extent) { return extent < 0; }) ||
-      checked_size(dims) != size()) {
-    throw ValueError(concat("reshape: ", shape_of(state_->view), " cannot take the shape ", shape));
+  if (state.is_deleted)
+    throw ValueError(concat(
+        "the array ", state.shape,
+        " has been deleted, since it was donated; use the call's result, or do not donate it"));
+  return state;
+}
+
+Array ArrayState::make(const Shape& shape, Format format, Buffers shards, bool is_committed,
+                       bool is_weak) {
+  auto state = std::make_shared<ArrayState>();
+  if (shards.size() == 1 && format.layout()->tiling().empty()) {
+    state->view.emplace(shards[0]->data(), shape.dtype, shape.dims,
+                        strides_of(*format.layout(), shape.dims));
   }
-  const Array dense = is_row_major(state_->view)
-                          ? *this
-                          : ArrayState::copy_of(*state_->device, state_->view, dtype());
-  return ArrayState::share(*state_->device, dense.state_->buffer,
-                           ConstView(dense.state_->view.data(), dtype(), dims));
+  state->shape = shape;
+  state->is_weak = is_weak;
+  state->format = std::move(format);
+  state->is_committed = is_committed;
+  state->shards = std::move(shards);
+  return Array(std::move(state));
 }
 
-Array Array::astype(DType type) const {
-  return type == dtype() ? *this : ArrayState::copy_of(*state_->device, state_->view, type);
+Array ArrayState::make_traced(const Shape& shape, bool is_weak, std::shared_ptr<Trace> trace,
+                              int value) {
+  auto state = std::make_shared<ArrayState>();
+  state->shape = shape;
+  state->is_weak = is_weak;
+  state->trace = std::move(trace);
+  state->value = value;
+  return Array(std::move(state));
 }
 
-void Array::copy_to(const View& out) const {
-  check_out("copy_to", out, shape());
-  copy(*state_->device->backend, state_->view, out);
+Array ArrayState::copy_of(const ConstView& values, const Format& format, bool is_weak) {
+  backend::Device& device = backend_of(format.sharding()->mesh().devices()[0]);
+  const Shape shape = shape_of(values);
+  const int64_t elements = storage_of(*format.layout(), shape.dims).elements;
+  const auto buffer = device.allocate(elements * itemsize(shape.dtype));
+  if (elements > values.size()) device.clear(buffer->data(), elements * itemsize(shape.dtype));
+  if (elements == 1 && values.size() == 1) {
+    device.upload(buffer->data(), values.data(), itemsize(shape.dtype));
+  } else {
+    device.prepare(copy_between(strided(values), strided(shape, *format.layout())))
+        ->launch({.a = values.data(), .c = buffer->data()});
+  }
+  return make(shape, format, {buffer}, false, is_weak);
+}
+
+DType Array::dtype() const { return state_->shape.dtype; }
+const Dims& Array::shape() const { return state_->shape.dims; }
+int Array::ndim() const { return static_cast<int>(shape().size()); }
+std::int64_t Array::size() const { return checked_size(shape()); }
+bool Array::is_weak() const { return state_->is_weak; }
+bool Array::is_traced() const { return state_->trace != nullptr; }
+bool Array::is_deleted() const { return state_->is_deleted; }
+bool Array::committed() const { return state_->is_committed; }
+bool Array::has_view() const { return state_->view.has_value(); }
+const Sharding& Array::sharding() const { return *format().sharding(); }
+
+const Format& Array::format() const {
+  if (is_traced())
+    throw TypeError(
+        concat("the traced array ", state_->shape,
+               " has no format until it is compiled; set one with with_sharding_constraint"));
+  return state_->format;
+}
+
+Device Array::device() const {
+  if (sharding().mesh().size() > 1)
+    throw ValueError(concat("the array ", state_->shape, " is on ", sharding().mesh().size(),
+                            " devices; see its sharding"));
+  return sharding().mesh().devices()[0];
+}
+
+std::vector<Shard> Array::addressable_shards() const {
+  const ArrayState& state = ArrayState::stored(*this);
+  std::vector<Shard> shards;
+  for (const Device& device : sharding().mesh().devices()) {
+    const Region region = region_of(sharding(), shape(), static_cast<int>(shards.size()));
+    const Format own(state.format.layout(), SingleDeviceSharding(device));
+    shards.push_back({ArrayState::make({dtype(), region.size}, own, {state.shards[shards.size()]},
+                                       state.is_committed),
+                      region, device});
+  }
+  return shards;
+}
+
+const Array& Array::block_until_ready() const {
+  for (const Device& device : ArrayState::stored(*this).format.sharding()->mesh().devices())
+    backend_of(device).record()->wait_for_seconds();
+  return *this;
+}
+
+ConstView Array::view() const {
+  const ArrayState& state = ArrayState::stored(*this);
+  if (!state.view)
+    throw ValueError(concat("the array ", state.shape, " has no view, since it has ", state.format,
+                            "; use on_host()"));
+  return *state.view;
+}
+
+void copy(backend::Device& device, const ConstView& from, const View& to) {
+  const void* const operands[] = {from.data()};
+  Program(device, {{copy_between(strided(from), strided(to)), 0, Step::scalar_one, 0}},
+          {Footprint(from)}, Footprint(to))
+      .run(operands, to.data(), {});
 }
 
 }  // namespace meshmul

@@ -1,40 +1,67 @@
-// What the public handles point to.
+// What the public Array points to.
 #pragma once
 
+#include <atomic>
+
 #include "contraction/steps.hpp"
-#include "device/device.hpp"
 #include "meshmul/array.hpp"
+#include "sharding/regions.hpp"
 
 namespace meshmul {
 
-struct DeviceState {
-  int id;
-  std::unique_ptr<backend::Device> backend;
-
-  Device handle() { return Device(this); }
-  static DeviceState& of(const Device& device) { return *device.state_; }
-};
+class Trace;
+using Buffers = std::vector<std::shared_ptr<backend::Buffer>>;
 
 struct ArrayState {
-  DeviceState* device;
-  std::shared_ptr<backend::Buffer> buffer;
-  ConstView view;
+  Shape shape;
+  bool is_weak = false;
+
+  Format format;
+  bool is_committed = false;
+  /// By position in the mesh. A deleted array keeps them, in case another thread is reading it.
+  Buffers shards;
+  std::optional<ConstView> view;
+  mutable std::atomic<bool> is_deleted = false;
+
+  std::shared_ptr<Trace> trace;  ///< null unless traced
+  int value = 0;
 
   static const ArrayState& of(const Array& array) { return *array.state_; }
-  static Array share(DeviceState& device, std::shared_ptr<backend::Buffer> buffer, ConstView view);
-  /// A row-major array, which the caller must fill before anyone else sees it.
-  static Array allocate(DeviceState& device, const Shape& shape);
-  /// A row-major copy of host memory, converted to `type`.
-  static Array copy_of(DeviceState& device, const ConstView& values, DType type);
+  /// Throws unless the array has values.
+  static const ArrayState& stored(const Array& array);
+
+  static Array make(const Shape& shape, Format format, Buffers shards, bool is_committed,
+                    bool is_weak = false);
+  static Array make_traced(const Shape& shape, bool is_weak, std::shared_ptr<Trace> trace,
+                           int value);
+  /// An uncommitted copy of host memory, on the one device of a concrete format.
+  static Array copy_of(const ConstView& values, const Format& format, bool is_weak = false);
 };
 
-inline const ConstView& view_of(Operand operand) {
-  return operand.view() != nullptr ? *operand.view() : ArrayState::of(*operand.array()).view;
+inline Shape shape_of(Operand operand) {
+  return operand.view() != nullptr ? shape_of(*operand.view())
+                                   : ArrayState::of(*operand.array()).shape;
 }
 
-inline Strided strided(const ConstView& view) {
-  return {view.dtype(), view.shape(), view.strides()};
+inline bool is_weak(Operand operand) {
+  return operand.array() != nullptr && ArrayState::of(*operand.array()).is_weak;
 }
+
+/// Null for a tiled or sharded array.
+inline const ConstView* view_of(Operand operand) {
+  if (operand.view() != nullptr) return operand.view();
+  const std::optional<ConstView>& view = ArrayState::of(*operand.array()).view;
+  return view ? &*view : nullptr;
+}
+
+/// The address of one shard; a view has only one.
+inline const void* data_of(Operand operand, size_t position = 0) {
+  return operand.view() != nullptr ? operand.view()->data()
+                                   : ArrayState::of(*operand.array()).shards[position]->data();
+}
+
+/// Converts between views of one shape, which may overlap.
+void copy(backend::Device& device, const ConstView& from, const View& to);
 
 /// Throws ValueError unless `out` has these extents, and an address of its own for each element.
 void check_out(std::string_view operation, const ConstView& out, const Dims& dims);

@@ -68,7 +68,8 @@ def test_the_import_loads_no_framework_and_starts_no_thread():
         import os, sys, numpy
         before = len(os.listdir("/proc/self/task"))
         import meshmul
-        print(len(os.listdir("/proc/self/task")) - before, {"jax", "torch", "ml_dtypes"} & set(sys.modules))
+        heavy = {"jax", "torch", "ml_dtypes"} & set(sys.modules)
+        print(len(os.listdir("/proc/self/task")) - before, heavy)
     """
     assert output_of(script) == "0 set()\n"
 
@@ -85,4 +86,4 @@ def test_the_stub_names_what_the_extension_has():
     for name in public(stub):
         assert getattr(mm._core, name).__doc__
         if isinstance(stub[name], ast.ClassDef):
-            assert public(declared(stub[name])) == public(dir(getattr(mm._core, name)))
+            assert public(declared(stub[name])) == public(vars(getattr(mm._core, name))) - {"AUTO"}

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <chrono>
 
-#include "backends/cpu/copy.hpp"
 #include "backends/cpu/driver.hpp"
 #include "backends/cpu/hardware.hpp"
+#include "backends/cpu/mapping.hpp"
 #include "backends/cpu/pool.hpp"
+#include "backends/cpu/reducing.hpp"
 
 namespace meshmul::cpu {
 
@@ -27,7 +28,30 @@ std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Contraction& contracti
 }
 
 std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Map& map) {
-  return prepare_copy(sets_, map);
+  return prepare_map(sets_, map);
+}
+
+std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Reduce& reduce) {
+  return prepare_reduce(sets_, reduce);
+}
+
+std::vector<Dims> CpuDevice::weight_tiling(DType lhs, DType rhs, DType result,
+                                           int64_t depth) const {
+  // The panels of the kernel that a large product gets, so that one tiling serves every M.
+  constexpr int64_t side = 1536;
+  const Contraction large = {.m = {{side, side, 0, side}},
+                             .n = {{side, 0, 1, 1}},
+                             .k = {{side, 1, side, 0}},
+                             .a_type = lhs,
+                             .b_type = rhs,
+                             .c_type = result};
+  const auto [problem, schedule] = best_schedule(large, sets_);
+  const KernelInfo& kernel = *schedule.kernel;
+  const int64_t interleave = itemsize(kernel.b_type) == itemsize(rhs) ? kernel.interleave : 1;
+  std::vector<Dims> tiling = {
+      {round_up(std::max<int64_t>(depth, 1), interleave), kernel.panel / problem.parts()}};
+  if (interleave > 1) tiling.push_back({interleave, 1});
+  return tiling;
 }
 
 double measure_peak(const KernelSets& sets, DType type, int threads, double seconds) {

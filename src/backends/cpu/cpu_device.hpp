@@ -17,6 +17,8 @@ class CpuDevice final : public backend::HostDevice {
   std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction,
                                            const backend::Config& config) override;
   std::unique_ptr<backend::Kernel> prepare(const Map& map) override;
+  std::unique_ptr<backend::Kernel> prepare(const Reduce& reduce) override;
+  std::vector<Dims> weight_tiling(DType lhs, DType rhs, DType result, int64_t depth) const override;
 
  private:
   KernelSets sets_;

@@ -28,6 +28,7 @@ struct Operands {
   const byte* b;
   byte* c;
   Scaling scaling;
+  const void* const* extras;
   /// With slices of K: dense sums for each slice and product, which the caller then adds up.
   byte* partial_sums = nullptr;
 };
@@ -78,11 +79,12 @@ class Worker {
   }
 
   /// Stores dense sums of one whole product.
-  void store_all(byte* c, byte* sums, const Scaling& scaling) {
+  void store_all(const Operands& operands, int64_t batch, byte* sums) {
+    storer_->aim(operands.c, operands.extras, batch);
     const Range columns = {0, p_.n};
     for (int64_t first = 0; first < p_.n; first += s_.block_n) {
-      store(c, {0, p_.m}, columns.piece(first, s_.block_n), sums + first * itemsize(p_.accumulator),
-            scaling);
+      store({0, p_.m}, columns.piece(first, s_.block_n), sums + first * itemsize(p_.accumulator),
+            operands.scaling);
     }
   }
 
@@ -91,6 +93,7 @@ class Worker {
     const byte* a = operands.a + p_.a.batch(batch);
     const byte* b = operands.b + p_.b.batch(batch);
     byte* c = operands.c + p_.c.batch(batch);
+    if (storer_) storer_->aim(operands.c, operands.extras, batch);
     byte* sums = s_.slices == 1
                      ? sums_
                      : operands.partial_sums + (task.slice * p_.batch + batch) * p_.m * sums_row_ +
@@ -123,10 +126,10 @@ class Worker {
                                     : sums + (m0 - task.m.begin) * sums_row_ +
                                           (n0 - task.n.begin) * itemsize(p_.accumulator);
             multiply_into_sums(args, block, k0 != task.k.begin);
-            if (s_.slices == 1 && k.end == task.k.end) store(c, m, n, block, operands.scaling);
+            if (s_.slices == 1 && k.end == task.k.end) store(m, n, block, operands.scaling);
           }
           args.lines += args.line_count;
-          if (s_.copy_b && args.rows > s_.kernel->rows) b_.read_from_copy(args);
+          if (s_.copy_b && args.rows > s_.kernel->rows) args.is_copied = true;
         }
       }
     }
@@ -171,9 +174,9 @@ class Worker {
     s_.kernel->run(args);
   }
 
-  void store(byte* c, Range m, Range n, byte* sums, const Scaling& scaling) {
+  void store(Range m, Range n, byte* sums, const Scaling& scaling) {
     for (int64_t done = 0; done < m.size(); done += Storer::max_rows) {
-      storer_->store(c, m.piece(m.begin + done, Storer::max_rows), n, sums + done * sums_row_,
+      storer_->store(m.piece(m.begin + done, Storer::max_rows), n, sums + done * sums_row_,
                      scaling);
     }
   }
@@ -189,7 +192,8 @@ class Worker {
 };
 
 /// c = beta * c, for a product with no terms.
-void scale_c(const Problem& p, const StoreFormat& format, byte* c, std::complex<double> beta) {
+void scale_c(const Problem& p, const StoreFormat& format, const backend::Arguments& arguments) {
+  const std::complex<double> beta = arguments.scaling.beta;
   if (beta == 1.0) return;
   constexpr int64_t block_n = 256;
   const int64_t sums_row = block_n * itemsize(p.accumulator);
@@ -200,11 +204,12 @@ void scale_c(const Problem& p, const StoreFormat& format, byte* c, std::complex<
   byte* sums = carver.take(Storer::max_rows * sums_row);
   Storer storer(p, format, block_n, sums_row, carver);
   for (int64_t batch = 0; batch < p.batch; ++batch) {
+    storer.aim(static_cast<byte*>(arguments.c), arguments.extras, batch);
     for (int64_t m0 = 0; m0 < p.m; m0 += Storer::max_rows) {
       const Range m = Range{0, p.m}.piece(m0, Storer::max_rows);
       for (int64_t n0 = 0; n0 < p.n; n0 += block_n) {
         std::memset(sums, 0, m.size() * sums_row);
-        storer.store(c + p.c.batch(batch), m, Range{0, p.n}.piece(n0, block_n), sums, {1, beta});
+        storer.store(m, Range{0, p.n}.piece(n0, block_n), sums, {1, beta});
       }
     }
   }
@@ -214,12 +219,10 @@ void scale_c(const Problem& p, const StoreFormat& format, byte* c, std::complex<
 class EmptyProduct final : public backend::Kernel {
  public:
   EmptyProduct(const KernelSets& sets, const Contraction& contraction)
-      : problem_(make_problem(contraction, false)),
-        format_(sets, problem_.accumulator, problem_.c.type) {}
+      : problem_(make_problem(contraction, false)), format_(sets, problem_) {}
 
   void launch(const backend::Arguments& arguments) const override {
-    if (problem_.m > 0 && problem_.n > 0)
-      scale_c(problem_, format_, static_cast<byte*>(arguments.c), arguments.scaling.beta);
+    if (problem_.m > 0 && problem_.n > 0) scale_c(problem_, format_, arguments);
   }
   backend::Config config() const override { return {"empty", {}}; }
 
@@ -262,7 +265,7 @@ class Product final : public backend::Kernel {
     };
     if (s.pack_a) prepared_.a_format = format(p.a.type, s.kernel->a_type);
     if (s.pack_b) prepared_.b_format = format(p.b.type, s.kernel->b_type);
-    prepared_.c_format = StoreFormat(sets, p.accumulator, p.c.type);
+    prepared_.c_format = StoreFormat(sets, p);
     for (const bool staged : {false, true}) {
       Carver sizer;
       const Worker sized(prepared_, staged, sizer);
@@ -276,9 +279,9 @@ class Product final : public backend::Kernel {
     const Schedule& s = prepared_.schedule;
     Operands operands = {static_cast<const byte*>(s.swap ? arguments.b : arguments.a),
                          static_cast<const byte*>(s.swap ? arguments.a : arguments.b),
-                         static_cast<byte*>(arguments.c), arguments.scaling};
+                         static_cast<byte*>(arguments.c), arguments.scaling, arguments.extras};
     const Scaling& scaling = operands.scaling;
-    if (scaling.alpha == 0.0) return scale_c(p, prepared_.c_format, operands.c, scaling.beta);
+    if (scaling.alpha == 0.0) return scale_c(p, prepared_.c_format, arguments);
 
     // The real kernels cannot apply a complex factor.
     const bool staged =
@@ -310,13 +313,11 @@ class Product final : public backend::Kernel {
       for (int64_t task = 0; task < tasks.count(); ++task) worker.run(operands, tasks[task]);
     } else {
       TaskQueue queue(tasks.count());
-      run_together(static_cast<int>(std::min<int64_t>(threads, tasks.count())), s.cycles, [&] {
-        const auto memory = try_thread_scratch(scratch_bytes);
-        if (!memory) return;
-        Carver own(*memory);
-        Worker worker(prepared_, staged, own);
-        while (const auto task = queue.next()) worker.run(operands, tasks[*task]);
-      });
+      share_work(static_cast<int>(std::min<int64_t>(threads, tasks.count())), s.cycles,
+                 scratch_bytes, [&](Carver& own) {
+                   Worker worker(prepared_, staged, own);
+                   while (const auto task = queue.next()) worker.run(operands, tasks[*task]);
+                 });
     }
     if (s.slices > 1) add_slices(operands, tasks[tasks.count() - 1].slice + 1, carver);
   }
@@ -324,15 +325,6 @@ class Product final : public backend::Kernel {
   backend::Config config() const override { return to_config(prepared_.schedule); }
 
  private:
-  /// A worker that cannot have its memory leaves the tasks to the others.
-  static std::optional<byte*> try_thread_scratch(size_t bytes) {
-    try {
-      return thread_scratch(bytes);
-    } catch (const std::exception&) {
-      return std::nullopt;
-    }
-  }
-
   void add_slices(const Operands& operands, int64_t slices, Carver& carver) const {
     const Problem& p = prepared_.problem;
     const int64_t product_bytes = p.m * p.n * itemsize(p.accumulator);
@@ -343,8 +335,7 @@ class Product final : public backend::Kernel {
     }
     Worker worker(prepared_, true, carver);
     for (int64_t batch = 0; batch < p.batch; ++batch) {
-      worker.store_all(operands.c + p.c.batch(batch), total + batch * product_bytes,
-                       operands.scaling);
+      worker.store_all(operands, batch, total + batch * product_bytes);
     }
   }
 

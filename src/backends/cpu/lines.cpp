@@ -114,6 +114,11 @@ LineMover::LineMover(const KernelSets& sets, DType from, DType to)
   if (!same_bits) convert_ = find_converter(sets, from, to);
 }
 
+void LineMover::move(byte* to, const byte* from, int64_t count) const {
+  if (converts()) return convert_(to, from, count);
+  std::memcpy(to, from, count * to_size_);
+}
+
 void LineMover::gather(byte* dense, const byte* base, const Axis& axis) const {
   if (!converts()) return copy_line<false>(dense, base, axis, to_size_);
   if (axis.runs[0] >= axis.count) return convert_(dense, base + axis.offsets[0], axis.count);

@@ -17,6 +17,9 @@ class LineMover {
   /// The element at base + axis.offsets[i] = dense[i].
   void scatter(byte* base, const Axis& axis, const byte* dense) const;
 
+  /// The same between dense lines.
+  void move(byte* to, const byte* from, int64_t count) const;
+
   bool converts() const { return convert_ != nullptr; }
 
  private:

@@ -188,12 +188,20 @@ void PanelSource::load(BlockArgs& args, const byte* b, Range k, Range n) {
   args.depth = depth_in_words(k.size(), p, kernel);
   if (!schedule_.pack_b) {
     args.b = b + p.b.rows(k.begin) + p.b.columns(n.begin);
-    args.b_step = p.b.rows.stride();
+    args.b_step = p.b.rows(kernel.interleave);
     args.b_panel = p.b.columns(kernel.panel);
     args.copy = packed_;
+    args.is_copied = false;
     args.copy_panel = (args.depth + 1) * kernel.panel * word_size(schedule_);
-    return;
+  } else {
+    pack(args, b, k, n);
   }
+  if (start_ != nullptr) correct_flipping(args);
+}
+
+void PanelSource::pack(BlockArgs& args, const byte* b, Range k, Range n) {
+  const Problem& p = problem_;
+  const KernelInfo& kernel = *schedule_.kernel;
   const Window depth = depth_.window(k);
   const Window columns = columns_.window(n);
   args.b = packed_;
@@ -214,29 +222,23 @@ void PanelSource::load(BlockArgs& args, const byte* b, Range k, Range n) {
       expand(packed_ + panel * args.b_panel, k.size(), kernel.panel, p);
     }
   }
-  if (start_ != nullptr) {
-    // Flipping added 128 to every element of A, or took it away: start from minus that product.
-    static constexpr std::uint32_t flipped_zeros = 0x80808080;
-    BlockArgs offset = {};
-    offset.count = offset.rows = 1;
-    offset.columns = args.columns;
-    offset.depth = args.depth;
-    offset.a = reinterpret_cast<const byte*>(&flipped_zeros);
-    offset.b = args.b;
-    offset.b_panel = args.b_panel;
-    offset.b_step = args.b_step;
-    offset.c = start_;
-    offset.alpha = -1;
-    kernel.run(offset);
-    args.start = start_;
-  }
 }
 
-void PanelSource::read_from_copy(BlockArgs& args) const {
-  args.b = packed_;
-  args.b_step = schedule_.kernel->panel * word_size(schedule_);
-  args.b_panel = args.copy_panel;
-  args.copy = nullptr;
+/// Flipping added 128 to every element of A, or took it away: sums start from minus that product.
+void PanelSource::correct_flipping(BlockArgs& args) {
+  static constexpr std::uint32_t flipped_zeros = 0x80808080;
+  BlockArgs offset = {};
+  offset.count = offset.rows = 1;
+  offset.columns = args.columns;
+  offset.depth = args.depth;
+  offset.a = reinterpret_cast<const byte*>(&flipped_zeros);
+  offset.b = args.b;
+  offset.b_panel = args.b_panel;
+  offset.b_step = args.b_step;
+  offset.c = start_;
+  offset.alpha = -1;
+  schedule_.kernel->run(offset);
+  args.start = start_;
 }
 
 void PanelSource::list_lines(BlockArgs& args, const byte* b, Range k, Range n) {

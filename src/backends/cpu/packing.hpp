@@ -71,12 +71,13 @@ class PanelSource {
   /// Sets the fields of `args` that describe B.
   void load(BlockArgs& args, const byte* b, Range k, Range n);
 
-  /// Redirects `args` to the copy that the kernel has made.
-  void read_from_copy(BlockArgs& args) const;
   /// Lists the cache lines of a block in `args`.
   void list_lines(BlockArgs& args, const byte* b, Range k, Range n);
 
  private:
+  void pack(BlockArgs& args, const byte* b, Range k, Range n);
+  void correct_flipping(BlockArgs& args);
+
   const Problem& problem_;
   const Schedule& schedule_;
   AxisTable depth_, columns_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 
 namespace meshmul::cpu {
 namespace {
@@ -53,10 +54,13 @@ void order_indices(IndexGroup& group, Member first, Member second, Member larger
 
   Index& front = group[0];
   const int64_t piece = short_piece(front.extent);
-  if (piece == front.extent || !front.a.is_linear() || !front.b.is_linear() || !front.c.is_linear())
+  if (piece == front.extent || !front.a.is_linear() || !front.b.is_linear() ||
+      !front.c.is_linear() ||
+      !std::all_of(front.extras.begin(), front.extras.end(), std::mem_fn(&IndexMap::is_linear)))
     return;
-  const Index rest = {front.extent / piece, front.a.scaled(piece), front.b.scaled(piece),
-                      front.c.scaled(piece)};
+  Index rest = {front.extent / piece, front.a.scaled(piece), front.b.scaled(piece),
+                front.c.scaled(piece)};
+  for (const IndexMap& extra : front.extras) rest.extras.push_back(extra.scaled(piece));
   front.extent = piece;
   group.insert(group.begin() + 2, rest);
 }
@@ -88,8 +92,17 @@ Problem make_problem(const Contraction& contraction, bool swap) {
     return Matrices{type, conjugate, in_bytes(batch, array, type), in_bytes(row, array, type),
                     in_bytes(column, array, type)};
   };
-  return {batch.extent,      m.extent,          n.extent,          k.extent,
-          matrices(a, m, k), matrices(b, k, n), matrices(c, m, n), contraction.accumulator()};
+  Problem problem = {
+      batch.extent,        m.extent,          n.extent,          k.extent,
+      matrices(a, m, k),   matrices(b, k, n), matrices(c, m, n), contraction.accumulator(),
+      contraction.epilogue};
+  for (const DType type : contraction.epilogue.extra_types) {
+    const auto map = [&, i = problem.extras.size()](const Index& index) {
+      return i < index.extras.size() ? index.extras[i].scaled(itemsize(type)) : IndexMap();
+    };
+    problem.extras.push_back({type, false, map(batch), map(m), map(n)});
+  }
+  return problem;
 }
 
 }  // namespace meshmul::cpu

@@ -26,6 +26,8 @@ struct Problem {
   int64_t batch, m, n, k;
   Matrices a, b, c;
   DType accumulator;
+  Expression epilogue = {};
+  std::vector<Matrices> extras = {};
 
   /// Real numbers in one accumulator. Complex products run on the real kernels, with twice the
   /// depth and twice the columns.

@@ -53,21 +53,26 @@ bool can_read_a(const KernelInfo& kernel, const Problem& p) {
 }
 
 bool can_read_b(const KernelInfo& kernel, const Problem& p) {
-  if (!has_type(p.b, kernel.b_type) || kernel.interleave > 1 || p.parts() == 2) return false;
+  if (!has_type(p.b, kernel.b_type) || p.k % kernel.interleave != 0 || p.parts() == 2) return false;
   const IndexMap& columns = p.b.columns;
   if (kernel.form == Form::dot) return p.b.is_dense(p.b.rows) && columns.is_linear();
   // A layout tiled by the kernel's panel is the packed format already.
   const bool in_panels = columns.levels().size() == 1 && columns.levels()[0].period == kernel.panel;
-  return p.b.rows.is_linear() && columns.stride() == p.b.size() &&
+  const IndexMap& rows = p.b.rows;
+  const bool in_words = kernel.interleave == 1
+                            ? rows.is_linear()
+                            : rows.stride() == p.b.size() && rows.levels().size() == 1 &&
+                                  rows.levels()[0].period == kernel.interleave;
+  return in_words && columns.stride() == p.b.size() * kernel.interleave &&
          (columns.is_linear() || in_panels);
 }
 
-bool can_pack_b(const KernelInfo& kernel) {
-  return kernel.form == Form::outer && itemsize(kernel.b_type) == itemsize(kernel.a_type);
-}
+bool widens(const KernelInfo& kernel) { return itemsize(kernel.b_type) < itemsize(kernel.a_type); }
+
+bool can_pack_b(const KernelInfo& kernel) { return kernel.form == Form::outer && !widens(kernel); }
 
 bool can_write_c(const KernelInfo& kernel, const Problem& p) {
-  if (!has_type(p.c, p.accumulator)) return false;
+  if (!has_type(p.c, p.accumulator) || !p.epilogue.empty()) return false;
   if (kernel.form == Form::dot || p.c.is_dense(p.c.columns)) return true;
   const auto& levels = p.c.columns.levels();
   return p.parts() == 1 && p.c.columns.stride() == p.c.size() &&
@@ -95,7 +100,9 @@ bool should_pack_a(const KernelInfo& kernel, const Problem& p) {
 
 bool should_pack_b(const KernelInfo& kernel, const Problem& p) {
   const int64_t step = std::abs(p.b.rows.stride());
-  if (p.m <= kernel.rows || step == int64_t{kernel.panel} * p.b.size()) return false;
+  if (p.m <= kernel.rows || kernel.interleave > 1) return false;
+  if (widens(kernel) && p.m > 4 * kernel.rows) return true;  // once, and not for every strip
+  if (step == int64_t{kernel.panel} * p.b.size()) return false;
   return p.k * step > hardware().l1;
 }
 
@@ -116,8 +123,8 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   if (kernel.form == Form::dot) {
     depth = std::max<int64_t>(cpu.l2 / 4 / word / std::min<int64_t>(p.m, 16), 1024);
     b_bytes = int64_t{1} << 30;
-  } else if (!s.pack_b && p.b.columns.is_linear() && p.k * std::abs(p.b.rows.stride()) > cpu.l1 &&
-             p.m <= kernel.rows && p.n > 4 * tile_n) {
+  } else if (!s.pack_b && kernel.interleave == 1 && p.b.columns.is_linear() &&
+             p.k * std::abs(p.b.rows.stride()) > cpu.l1 && p.m <= kernel.rows && p.n > 4 * tile_n) {
     // B is used once: read a few of its rows at a time, from end to end.
     depth = p.m == 1 ? 8 : 16;
     b_bytes = depth * cpu.l2 / 4 / p.m;
@@ -183,8 +190,7 @@ double multiply_cycles(const KernelInfo& kernel, const Problem& p, const Schedul
   const int64_t columns = p.n * p.parts();
   double slots = kernel.instructions;
   if (kernel.a_type == DType::bf16 && hardware().slow_bf16_dot) slots *= 4;
-  if (kernel.b_type != kernel.a_type && kernel.interleave == 1)
-    slots += 1.0 / real(std::min<int64_t>(p.m, kernel.rows));
+  if (widens(kernel)) slots += 1.5 / real(s.copy_b ? p.m : std::min<int64_t>(p.m, kernel.rows));
 
   const double strips = real(ceil_div(p.m, kernel.rows));
   const double rows = real(p.m) / strips;
@@ -238,12 +244,10 @@ std::optional<Schedule> make_schedule(const KernelInfo& kernel, const Problem& p
   Schedule s = {.kernel = &kernel, .swap = swap};
   s.pack_a =
       !can_read_a(kernel, p) || (wishes.pack_a < 0 ? should_pack_a(kernel, p) : wishes.pack_a > 0);
-  s.pack_b = !b_in_place || (can_pack_b(kernel) &&
-                             (wishes.pack_b < 0 ? should_pack_b(kernel, p) : wishes.pack_b > 0));
-  if (s.pack_b && b_in_place && p.m > kernel.rows && wishes.copy_b != 0) {
-    s.pack_b = false;
-    s.copy_b = true;
-  }
+  const bool wants_panels = wishes.pack_b < 0 ? should_pack_b(kernel, p) : wishes.pack_b > 0;
+  s.copy_b = wants_panels && b_in_place && kernel.form == Form::outer && kernel.interleave == 1 &&
+             p.m > kernel.rows && wishes.copy_b != 0;
+  s.pack_b = !b_in_place || (wants_panels && !s.copy_b && can_pack_b(kernel));
   s.stage_c = !can_write_c(kernel, p);
   if (wishes.block_m == 0) wishes.block_m = swap ? contraction.block_n : contraction.block_m;
   if (wishes.block_n == 0) wishes.block_n = swap ? contraction.block_m : contraction.block_n;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/kernel.hpp"
+#include "backends/cpu/pool.hpp"
 #include "layout/index_map.hpp"
 
 namespace meshmul::cpu {
@@ -27,6 +28,22 @@ class Carver {
   byte* memory_;
   size_t used_ = 0;
 };
+
+/// `run_together`, giving each thread's `body` a Carver of `scratch_bytes`. Throws MemoryError
+/// before it starts; a worker that cannot have its memory leaves the tasks to the others.
+template <class Body>
+void share_work(int threads, double cycles, size_t scratch_bytes, const Body& body) {
+  thread_scratch(scratch_bytes);
+  run_together(threads, cycles, [&] {
+    Carver carver;
+    try {
+      carver = Carver(thread_scratch(scratch_bytes));
+    } catch (const std::exception&) {
+      return;
+    }
+    body(carver);
+  });
+}
 
 /// Half-open.
 struct Range {
@@ -61,7 +78,7 @@ class AxisTable {
   Window window(Range range) {
     const int64_t origin = map_->is_linear() ? range.begin * map_->stride() : 0;
     if (map_->is_linear()) range = {0, range.size()};
-    if (range != filled_) fill(range);
+    if (range.begin != filled_.begin || range.end > filled_.end) fill(range);
     return {origin, {offsets_, runs_, range.size()}};
   }
 

@@ -1,7 +1,8 @@
-// Writes finished sums to a C that the kernel cannot write: of another type, or scattered.
+// Writes finished sums to a C that the kernel cannot write: of another type, scattered, or
+// with an epilogue.
 #pragma once
 
-#include "backends/cpu/lines.hpp"
+#include "backends/cpu/evaluating.hpp"
 #include "backends/cpu/problem.hpp"
 #include "backends/cpu/scratch.hpp"
 
@@ -9,11 +10,12 @@ namespace meshmul::cpu {
 
 /// How sums become elements of C. Fixed when the kernel is prepared.
 struct StoreFormat {
+  Formula epilogue;
   LineMover to_c, from_c;
   const Packer* transposer = nullptr;
 
   StoreFormat() = default;
-  StoreFormat(const KernelSets& sets, DType accumulator, DType result);
+  StoreFormat(const KernelSets& sets, const Problem& problem);
 };
 
 /// One thread's way to C.
@@ -28,18 +30,31 @@ class Storer {
   Storer(const Storer&) = delete;
   Storer& operator=(const Storer&) = delete;
 
+  /// Turns to one product of the batch.
+  void aim(byte* c, const void* const* extras, int64_t batch);
+
   /// c[m, n] = alpha * sums + beta * c[m, n]. Spoils the sums.
-  void store(byte* c, Range m, Range n, byte* sums, const Scaling& scaling);
+  void store(Range m, Range n, byte* sums, const Scaling& scaling);
 
  private:
-  void store_line(byte* c, const Axis& axis, byte* sums, const Scaling& scaling);
+  /// C, or an array that the epilogue reads.
+  struct Target {
+    const byte* data = nullptr;
+    AxisTable rows, columns;
+    Window along = {}, across = {};
+    bool is_constant = false;  // along a line
+  };
+
+  void store_line(int64_t line, byte* sums, const Scaling& scaling);
 
   const Problem& problem_;
   const StoreFormat& format_;
   int size_;
   bool transposes_;
   IndexMap sums_rows_, sums_columns_;
-  AxisTable c_rows_, c_columns_, sums_rows_table_, sums_columns_table_;
+  Evaluator evaluator_;
+  std::array<Target, Expression::max_extras + 1> targets_;
+  AxisTable sums_rows_table_, sums_columns_table_;
   byte* old_;
   byte* transposed_;
 };

@@ -1,5 +1,8 @@
 #include "backends/reference/reference_device.hpp"
 
+#include <utility>
+
+#include "backends/reference/expressions.hpp"
 #include "base/dtypes.hpp"
 #include "base/text.hpp"
 #include "meshmul/error.hpp"
@@ -137,6 +140,90 @@ class CopyLoop final : public backend::Kernel {
   Map map_;
 };
 
+class MapLoop final : public backend::Kernel {
+ public:
+  explicit MapLoop(Map map) : map_(std::move(map)) {}
+
+  void launch(const backend::Arguments& arguments) const override {
+    const auto to = offsets_of(map_.indices, &Index::c);
+    std::vector<std::vector<int64_t>> from = {offsets_of(map_.indices, &Index::a)};
+    for (size_t extra = 0; extra < map_.expression.extra_types.size(); ++extra) {
+      IndexGroup group = map_.indices;
+      for (Index& index : group)
+        index.a = extra < index.extras.size() ? index.extras[extra] : IndexMap();
+      from.push_back(offsets_of(group, &Index::a));
+    }
+    for (size_t i = 0; i < to.size(); ++i) {
+      std::vector<Complex> inputs = {load(map_.a_type, arguments.a, from[0][i])};
+      for (const DType type : map_.expression.extra_types)
+        inputs.push_back(load(type, arguments.extras[inputs.size() - 1], from[inputs.size()][i]));
+      store(map_.c_type, arguments.c, to[i], evaluate(map_.expression, inputs));
+    }
+  }
+
+  backend::Config config() const override { return only_config(); }
+
+ private:
+  Map map_;
+};
+
+/// Sums into a dense buffer, and applies the epilogue to that.
+class ProductThenMap final : public backend::Kernel {
+ public:
+  ProductThenMap(backend::Device& device, Contraction product) {
+    const DType type =
+        is_inexact(product.product_type()) ? product.accumulator() : product.product_type();
+    Map map = {{}, type, product.c_type, std::exchange(product.epilogue, {})};
+    for (IndexGroup* group : {&product.batch, &product.m, &product.n}) {
+      for (Index& index : *group) {
+        const int64_t stride = extent_of(map.indices);
+        map.indices.push_back(
+            {index.extent, stride, 0, std::exchange(index.c, stride), index.extras});
+      }
+    }
+    product.c_type = type;
+    bytes_ = extent_of(map.indices) * itemsize(type);
+    product_ = device.prepare(product);
+    map_ = device.prepare(map);
+  }
+
+  void launch(const backend::Arguments& arguments) const override {
+    const auto sums = backend::allocate_host(bytes_);
+    product_->launch({arguments.a, arguments.b, sums->data()});
+    map_->launch({.a = sums->data(), .c = arguments.c, .extras = arguments.extras});
+  }
+
+  backend::Config config() const override { return only_config(); }
+
+ private:
+  size_t bytes_;
+  std::unique_ptr<backend::Kernel> product_, map_;
+};
+
+class MaxLoop final : public backend::Kernel {
+ public:
+  explicit MaxLoop(Reduce reduce) : op_(std::move(reduce)) {}
+
+  void launch(const backend::Arguments& arguments) const override {
+    const auto from = offsets_of(op_.kept, &Index::a);
+    const auto to = offsets_of(op_.kept, &Index::c);
+    const auto terms = offsets_of(op_.reduced, &Index::a);
+    for (size_t i = 0; i < to.size(); ++i) {
+      long double best = -INFINITY;
+      for (const int64_t term : terms) {
+        const long double value = load(op_.type, arguments.a, from[i] + term).real();
+        if (std::isnan(value) || value > best) best = value;
+      }
+      store(op_.type, arguments.c, to[i], best);
+    }
+  }
+
+  backend::Config config() const override { return only_config(); }
+
+ private:
+  Reduce op_;
+};
+
 }  // namespace
 
 std::vector<int64_t> offsets_of(const IndexGroup& group, IndexMap Index::* array) {
@@ -182,6 +269,7 @@ std::vector<backend::Config> ReferenceDevice::candidates(const Contraction& /*co
 }
 
 std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Contraction& contraction) {
+  if (!contraction.epilogue.empty()) return std::make_unique<ProductThenMap>(*this, contraction);
   if (is_complex(contraction.c_type)) return std::make_unique<Loops<Complexes>>(contraction);
   if (is_inexact(contraction.c_type)) return std::make_unique<Loops<Reals>>(contraction);
   return std::make_unique<Loops<Integers>>(contraction);
@@ -195,7 +283,17 @@ std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Contraction& con
 }
 
 std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Map& map) {
+  if (!map.expression.empty()) return std::make_unique<MapLoop>(map);
   return std::make_unique<CopyLoop>(map);
+}
+
+std::unique_ptr<backend::Kernel> ReferenceDevice::prepare(const Reduce& reduce) {
+  return std::make_unique<MaxLoop>(reduce);
+}
+
+std::vector<Dims> ReferenceDevice::weight_tiling(DType /*lhs*/, DType /*rhs*/, DType /*result*/,
+                                                 int64_t /*depth*/) const {
+  return {};
 }
 
 }  // namespace meshmul::reference

@@ -14,6 +14,8 @@ class ReferenceDevice final : public backend::HostDevice {
   std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction,
                                            const backend::Config& config) override;
   std::unique_ptr<backend::Kernel> prepare(const Map& map) override;
+  std::unique_ptr<backend::Kernel> prepare(const Reduce& reduce) override;
+  std::vector<Dims> weight_tiling(DType lhs, DType rhs, DType result, int64_t depth) const override;
 };
 
 /// The offset of every point of a group in one array, the group's first index moving fastest.

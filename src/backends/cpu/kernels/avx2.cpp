@@ -4,6 +4,7 @@
 #include "backends/cpu/kernels/dot.hpp"
 #include "backends/cpu/kernels/outer.hpp"
 #include "backends/cpu/kernels/pack.hpp"
+#include "backends/cpu/kernels/pointwise.hpp"
 
 namespace meshmul::cpu {
 namespace {
@@ -32,8 +33,10 @@ constexpr KernelInfo kernels[] = {
     outer_kernel<F32, 6, 2>("f32_6x16_avx2"),
     outer_kernel<F32, 2, 4>("f32_2x32_avx2"),
     dot_kernel<F32, 3, 4>("f32_dot3x4_avx2"),
+    outer_kernel<F32F16, 6, 2>("f32f16_6x16_avx2"),
     outer_kernel<F32F16, 2, 4>("f32f16_2x32_avx2"),
     dot_kernel<F32F16, 3, 4>("f32f16_dot3x4_avx2"),
+    outer_kernel<F32Bf16, 6, 2>("f32bf16_6x16_avx2"),
     outer_kernel<F32Bf16, 2, 4>("f32bf16_2x32_avx2"),
     dot_kernel<F32Bf16, 3, 4>("f32bf16_dot3x4_avx2"),
     outer_kernel<F64, 6, 2>("f64_6x8_avx2"),
@@ -155,6 +158,7 @@ extern constinit const KernelSet avx2_set = {.isa = "avx2",
                                              .has_run_on_hardware = true,
                                              .kernels = kernels,
                                              .packers = packers,
-                                             .converters = converters};
+                                             .converters = converters,
+                                             .pointwise = Math<Avx2<float>>::all};
 
 }  // namespace meshmul::cpu

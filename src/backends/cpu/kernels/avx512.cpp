@@ -3,6 +3,7 @@
 
 #include "backends/cpu/kernels/dot.hpp"
 #include "backends/cpu/kernels/outer.hpp"
+#include "backends/cpu/kernels/pointwise.hpp"
 
 namespace meshmul::cpu {
 namespace {
@@ -26,9 +27,9 @@ struct I16 : InterleavedOp<Avx512<std::uint32_t>, DType::i16, DType::i16, DType:
 constexpr KernelInfo kernels[] = {
     outer_kernel<F32, 6, 4>("f32_6x64_avx512"),
     dot_kernel<F32, 4, 4>("f32_dot4x4_avx512"),
-    outer_kernel<F32F16, 2, 4>("f32f16_2x64_avx512"),
+    outer_kernel<F32F16, 6, 4>("f32f16_6x64_avx512"),
     dot_kernel<F32F16, 4, 4>("f32f16_dot4x4_avx512"),
-    outer_kernel<F32Bf16, 2, 4>("f32bf16_2x64_avx512"),
+    outer_kernel<F32Bf16, 6, 4>("f32bf16_6x64_avx512"),
     dot_kernel<F32Bf16, 4, 4>("f32bf16_dot4x4_avx512"),
     outer_kernel<F64, 6, 4>("f64_6x32_avx512"),
     dot_kernel<F64, 4, 4>("f64_dot4x4_avx512"),
@@ -42,6 +43,7 @@ constexpr KernelInfo kernels[] = {
 extern constinit const KernelSet avx512_set = {.isa = "avx512",
                                                .features = feature::avx2 | feature::avx512,
                                                .has_run_on_hardware = true,
-                                               .kernels = kernels};
+                                               .kernels = kernels,
+                                               .pointwise = Math<Avx512<float>>::all};
 
 }  // namespace meshmul::cpu

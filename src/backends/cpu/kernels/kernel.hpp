@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "meshmul/dtype.hpp"
+#include "contraction/expression.hpp"
 
 namespace meshmul::cpu {
 
@@ -52,10 +52,11 @@ struct BlockArgs {
   const byte* start;  ///< with one block: an accumulator for each column, or null for zeros
   double alpha, beta;
 
-  /// Scratch memory in which an outer kernel may pack B's panels, `copy_panel` apart, while
-  /// its first rows read them; or null.
+  /// Scratch memory in which an outer kernel may pack B's panels, widened, `copy_panel` apart,
+  /// while its first rows read them; or null.
   byte* copy;
   int64_t copy_panel;
+  bool is_copied;  ///< whether an earlier call has packed them
 
   /// Hints, which change no result: whether A and C are far from the core, and cache lines to
   /// fetch for a later call, spread over this one. The list is readable `max_prefetch_burst` past
@@ -124,6 +125,15 @@ struct Converter {
   ConvertFunction run;
 };
 
+/// out[i] = f(x[i], y[i]) for `count` contiguous elements. `out` may be `x` or `y`.
+using PointwiseFunction = void (*)(void* out, const void* x, const void* y, int64_t count);
+
+/// A function of f32.
+struct Pointwise {
+  Op op;
+  PointwiseFunction run;
+};
+
 /// A constant array. Files for one instruction set must not instantiate std::span.
 template <class T>
 struct List {
@@ -135,7 +145,7 @@ struct List {
   consteval List(const T (&array)[Count]) : items(array), count(Count) {}
 };
 
-/// What one file in this folder offers. Packers and converters that it lacks come from a later set.
+/// What one file in this folder offers. Helpers that it lacks come from a later set.
 struct KernelSet {
   const char* isa;  ///< the name in MESHMUL_ISA
   Features features;
@@ -143,6 +153,7 @@ struct KernelSet {
   List<KernelInfo> kernels;
   List<Packer> packers = {};
   List<Converter> converters = {};
+  List<Pointwise> pointwise = {};
 };
 
 }  // namespace meshmul::cpu

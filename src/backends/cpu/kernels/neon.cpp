@@ -3,6 +3,7 @@
 
 #include "backends/cpu/kernels/dot.hpp"
 #include "backends/cpu/kernels/outer.hpp"
+#include "backends/cpu/kernels/pointwise.hpp"
 
 namespace meshmul::cpu {
 namespace {
@@ -38,9 +39,9 @@ using I32 = PlainOp<Simd<std::uint32_t, 16>, DType::i32>;
 constexpr KernelInfo kernels[] = {
     outer_kernel<F32, 5, 4>("f32_5x16_neon"),
     dot_kernel<F32, 4, 4>("f32_dot4x4_neon"),
-    outer_kernel<F32F16, 2, 4>("f32f16_2x16_neon"),
+    outer_kernel<F32F16, 5, 4>("f32f16_5x16_neon"),
     dot_kernel<F32F16, 4, 4>("f32f16_dot4x4_neon"),
-    outer_kernel<F32Bf16, 2, 4>("f32bf16_2x16_neon"),
+    outer_kernel<F32Bf16, 5, 4>("f32bf16_5x16_neon"),
     dot_kernel<F32Bf16, 4, 4>("f32bf16_dot4x4_neon"),
     outer_kernel<F64, 5, 4>("f64_5x8_neon"),
     dot_kernel<F64, 4, 4>("f64_dot4x4_neon"),
@@ -66,6 +67,7 @@ extern constinit const KernelSet neon_set = {.isa = "neon",
                                              .features = feature::neon,
                                              .has_run_on_hardware = false,
                                              .kernels = kernels,
-                                             .converters = converters};
+                                             .converters = converters,
+                                             .pointwise = Math<Neon<float>>::all};
 
 }  // namespace meshmul::cpu

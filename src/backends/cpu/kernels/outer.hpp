@@ -13,7 +13,12 @@ class Outer {
   using TileFunction = void (*)(const BlockArgs&, SweepArgs&);
   static constexpr int width = Vectors * S::lanes;
   static constexpr int packed_step = width * Op::word;
-  static constexpr bool can_copy = Op::interleave == 1 && Op::b_word == Op::word;
+  static constexpr bool can_copy = Op::interleave == 1;
+  using OnCopy =
+      Outer<std::conditional_t<std::is_void_v<typename Op::OnCopy>, Op, typename Op::OnCopy>, Rows,
+            Vectors>;
+  template <class, int, int>
+  friend class Outer;
 
  public:
   static void run(const BlockArgs& args) {
@@ -49,11 +54,11 @@ class Outer {
       sweep.lines_per_step =
           lesser(16 * sweep.lines_per_tile / args.depth + 1, 2 * max_prefetch_burst);
     }
-    if (args.rows <= Rows && args.columns <= width) {
+    if (args.rows <= Rows && args.columns <= width && !args.is_copied) {
       sweep.has_hints = args.line_count > 0;
-      return tile_for(args.rows, args.columns)(args, sweep);
+      return tile_for(args.rows, args.columns, false)(args, sweep);
     }
-    const bool copies = can_copy && args.copy != nullptr && args.rows > Rows;
+    const bool copies = can_copy && args.copy != nullptr && args.rows > Rows && !args.is_copied;
     const bool goes_down =
         args.columns <= width && args.a_rows == nullptr && args.c_rows == nullptr;
     for (int64_t block = 0; block < args.count; ++block) {
@@ -72,17 +77,17 @@ class Outer {
                          : rows < left ? args.a_rows[sweep.row + rows] - args.a_rows[sweep.row]
                                        : 0;
         }
-        const bool reads_copy = copies && !is_copying;
+        const bool reads_copy = args.is_copied || (copies && !is_copying);
         sweep.b = reads_copy ? args.copy : b;
         sweep.b_step = reads_copy ? packed_step : args.b_step;
         sweep.c = c;
         if (goes_down && !is_copying) {
           const int64_t strips = left >= 2 * Rows ? left / Rows - 1 : left == 2 * rows ? 2 : 1;
-          sweep_down(args, sweep, rows, strips);
+          sweep_down(args, sweep, rows, strips, reads_copy);
           sweep.row += rows * strips;
         } else {
           sweep.b_next = reads_copy ? args.copy_panel : args.b_panel;
-          sweep_across(args, sweep, rows, is_copying);
+          sweep_across(args, sweep, rows, is_copying, reads_copy);
           sweep.row += rows;
         }
       }
@@ -90,23 +95,24 @@ class Outer {
   }
 
  private:
-  MESHMUL_INLINE static TileFunction tile_for(int64_t rows, int64_t columns) {
-    return tables.by_shape[rows - 1][(columns % width + S::lanes - 1) / S::lanes];
+  MESHMUL_INLINE static TileFunction tile_for(int64_t rows, int64_t columns, bool reads_copy) {
+    const auto& tiles = reads_copy ? OnCopy::tables.by_shape : tables.by_shape;
+    return tiles[rows - 1][(columns % width + S::lanes - 1) / S::lanes];
   }
 
   /// Through equal strips of one tile each.
   MESHMUL_INLINE static void sweep_down(const BlockArgs& args, SweepArgs& sweep, int64_t rows,
-                                        int64_t strips) {
+                                        int64_t strips, bool reads_copy) {
     sweep.count = strips;
     sweep.a_next = rows * args.a_row;
     sweep.b_next = sweep.columns_next = sweep.start_next = 0;
     sweep.c_next = rows * args.c_row;
-    tile_for(rows, args.columns)(args, sweep);
+    tile_for(rows, args.columns, reads_copy)(args, sweep);
   }
 
   /// Along one strip.
   MESHMUL_INLINE static void sweep_across(const BlockArgs& args, SweepArgs& sweep, int64_t rows,
-                                          bool is_copying) {
+                                          bool is_copying, bool reads_copy) {
     const int64_t whole = args.columns / width;
     const int64_t* const columns = sweep.columns;
     sweep.count = whole;
@@ -114,7 +120,7 @@ class Outer {
     sweep.c_next = args.c_columns != nullptr ? 0 : packed_step;
     sweep.columns_next = args.c_columns != nullptr ? width : 0;
     sweep.start_next = packed_step;
-    if (whole > 0) (is_copying ? tables.copying : tables.by_shape[rows - 1][0])(args, sweep);
+    if (whole > 0) (is_copying ? tables.copying : tile_for(rows, width, reads_copy))(args, sweep);
     if (args.columns == whole * width) return;
 
     sweep.count = 1;
@@ -124,18 +130,19 @@ class Outer {
     if (args.start != nullptr) sweep.start += whole * packed_step;
     if (whole > 0) sweep.next_a = 0;
     if (is_copying) copy_last_panel(args, sweep, args.copy + whole * args.copy_panel);
-    tile_for(rows, args.columns)(args, sweep);
+    tile_for(rows, args.columns, reads_copy)(args, sweep);
     sweep.columns = columns;
     sweep.start = args.start;
   }
 
   static void copy_last_panel(const BlockArgs& args, const SweepArgs& sweep, byte* to) {
-    const int64_t last = (args.columns - 1) % width / S::lanes * S::bytes;
+    const int64_t last = (args.columns - 1) % width / S::lanes * S::lanes;
     const byte* from = sweep.b;
     for (int64_t k = 0; k < args.depth; ++k, from += args.b_step, to += packed_step) {
-      for (int64_t at = 0; at < last; at += S::bytes)
-        write(to + at, read<typename S::Vec>(from + at));
-      write(to + last, S::load_masked(from + last, S::first(sweep.last_lanes)));
+      for (int64_t j = 0; j < last; j += S::lanes)
+        write(to + j * Op::word, Op::load_b(from + j * Op::b_word));
+      write(to + last * Op::word,
+            Op::load_b(from + last * Op::b_word, S::first(sweep.last_lanes), sweep.last_lanes));
     }
   }
 

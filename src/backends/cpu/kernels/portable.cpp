@@ -2,25 +2,26 @@
 #include "backends/cpu/kernels/dot.hpp"
 #include "backends/cpu/kernels/outer.hpp"
 #include "backends/cpu/kernels/pack.hpp"
+#include "backends/cpu/kernels/pointwise.hpp"
 
 namespace meshmul::cpu {
 namespace {
 
 template <class T, DType Type>
-struct Op : PlainOp<Simd<T, 16>, Type> {
+struct Portable : PlainOp<Simd<T, 16>, Type> {
   static constexpr int instructions = std::is_integral_v<T> ? sizeof(T) : 2;
 };
 
-using F32 = Op<float, DType::f32>;
-using F64 = Op<double, DType::f64>;
+using F32 = Portable<float, DType::f32>;
+using F64 = Portable<double, DType::f64>;
 
 constexpr KernelInfo kernels[] = {
     outer_kernel<F32, 4, 2>("f32_4x8_portable"),
     dot_kernel<F32, 2, 4>("f32_dot2x4_portable"),
     outer_kernel<F64, 4, 2>("f64_4x4_portable"),
     dot_kernel<F64, 2, 4>("f64_dot2x4_portable"),
-    outer_kernel<Op<std::uint32_t, DType::i32>, 4, 2>("i32_4x8_portable"),
-    outer_kernel<Op<std::uint64_t, DType::i64>, 2, 2>("i64_2x4_portable"),
+    outer_kernel<Portable<std::uint32_t, DType::i32>, 4, 2>("i32_4x8_portable"),
+    outer_kernel<Portable<std::uint64_t, DType::i64>, 2, 2>("i64_2x4_portable"),
 };
 
 template <class Word>
@@ -72,6 +73,7 @@ extern constinit const KernelSet portable_set = {.isa = "portable",
                                                  .features = 0,
                                                  .has_run_on_hardware = true,
                                                  .kernels = kernels,
-                                                 .packers = packers};
+                                                 .packers = packers,
+                                                 .pointwise = Math<Simd<float, 16>>::all};
 
 }  // namespace meshmul::cpu

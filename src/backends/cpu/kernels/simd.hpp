@@ -110,6 +110,7 @@ struct PlainOp {
   static constexpr int instructions = 1;
   static constexpr int word = sizeof(typename S::Scalar);
   static constexpr int b_word = word;
+  using OnCopy = void;  ///< the operation that reads B once it has been copied, if that is another
 
   MESHMUL_INLINE static Vec load_b(const byte* from) { return read<Vec>(from); }
   MESHMUL_INLINE static Vec load_b(const byte* from, typename S::Mask mask, int /*count*/) {
@@ -127,6 +128,7 @@ struct WideningOp : PlainOp<S, DType::f32> {
   using Halves = Vector<std::uint16_t, S::bytes / 2>;
   static constexpr DType b_type = BType;
   static constexpr int b_word = 2;
+  using OnCopy = PlainOp<S, DType::f32>;
 
   MESHMUL_INLINE static Vec load_b(const byte* from) {
     return S::template widen<BType>(read<Halves>(from));
@@ -152,7 +154,7 @@ MESHMUL_INLINE void conceal(T& value) {
 /// Puts a vector in a given register, without which g++ copies a tile's sums about and spills them.
 template <int Number, class Vec>
 MESHMUL_INLINE Vec in_register(Vec value) {
-#ifdef MESHMUL_VECTOR_REGISTER
+#if defined(MESHMUL_VECTOR_REGISTER) && !defined(__clang__)
 #define MESHMUL_PLACE(n)                                         \
   if constexpr (Number == (n)) {                                 \
     register Vec placed asm(MESHMUL_VECTOR_REGISTER #n) = value; \

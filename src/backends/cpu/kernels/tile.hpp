@@ -198,7 +198,7 @@ class Tile {
       for (int k = 0; k < Count; ++k) {
         Vec columns[Vectors];
         load_columns(columns, at.b + k * BStep,
-                     Kind == TileKind::copying ? at.copy + k * packed_step : nullptr, mask,
+                     Kind == TileKind::copying ? at.copy + k * Vectors * S::bytes : nullptr, mask,
                      last_lanes);
         add_products(sums, a, at.a_at + k * AStep, columns, Vec{});
         // Left alone, the compiler keeps a pointer for each row and step, and runs out of
@@ -208,7 +208,7 @@ class Tile {
       }
       conceal(at.a_at += Count * AStep);
       conceal(at.b += Count * BStep);
-      if (Kind == TileKind::copying) at.copy += Count * packed_step;
+      if (Kind == TileKind::copying) at.copy += Count * Vectors * S::bytes;
     }
     return left;
   }

@@ -1,0 +1,290 @@
+#include "meshmul/jit.hpp"
+
+#include "api/dispatch.hpp"
+#include "api/platforms.hpp"
+#include "base/per_thread.hpp"
+#include "base/text.hpp"
+#include "base/warnings.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul {
+namespace {
+
+constexpr int64_t max_cached_programs = 256;
+
+/// One format for each of `count` arrays.
+std::vector<Format> spread(const std::vector<Format>& formats, size_t count, const char* name) {
+  if (formats.size() == count) return formats;
+  if (formats.size() > 1)
+    throw ValueError(
+        concat("jit: ", name, " has ", formats.size(), " formats for ", count, " arrays"));
+  return std::vector<Format>(count, formats.empty() ? Format() : formats[0]);
+}
+
+[[noreturn]] void refuse_format(size_t argument, const Shape& shape, const Format& actual,
+                                const Format& wanted) {
+  throw ValueError(concat("jit: argument ", argument, ", ", shape, ", is committed to ", actual,
+                          ", but the program takes ", wanted, "; convert it with device_put"));
+}
+
+/// What `jit` declares for an argument, joined with what the argument itself pins.
+Format resolve_input(size_t argument, const Shape& shape, const Format& declared,
+                     const Format& pinned) {
+  check_format("jit: in_shardings", declared, shape);
+  if (declared.is_auto() && pinned.layout()) {
+    throw ValueError(
+        concat("jit: the layout of argument ", argument, " is AUTO, but the array is committed to ",
+               *pinned.layout(),
+               "; lower with a ShapeDtypeStruct, and device_put to the compiled input_formats"));
+  }
+  if ((declared.layout() && pinned.layout() && declared.layout() != pinned.layout()) ||
+      (declared.sharding() && pinned.sharding() &&
+       !equivalent(*declared.sharding(), *pinned.sharding(), shape.dims))) {
+    refuse_format(argument, shape, pinned, declared);
+  }
+  return Format(declared.layout() ? declared.layout() : pinned.layout(),
+                declared.sharding() ? declared.sharding() : pinned.sharding());
+}
+
+Array constrained(const Array& array, const Format& format) {
+  return with_sharding_constraint(
+      array, format.is_auto() ? Format(std::nullopt, format.sharding()) : format);
+}
+
+}  // namespace
+
+struct LoweredState {
+  compile::Request request;
+  Arrays captures;
+  bool moves_arguments;
+  int64_t tag;
+
+  static Lowered share(LoweredState state) {
+    return Lowered(std::make_shared<LoweredState>(std::move(state)));
+  }
+};
+
+struct CompiledState {
+  Executable program;
+  Arrays captures;  ///< in their ports' formats
+  bool moves_arguments;
+  int64_t tag;
+
+  static Compiled share(std::shared_ptr<const CompiledState> state) {
+    return Compiled(std::move(state));
+  }
+  static const CompiledState& of(const Compiled& compiled) { return *compiled.state_; }
+
+  std::span<const compile::Port> ports() const {
+    return std::span(program.plan().inputs).first(program.plan().inputs.size() - captures.size());
+  }
+
+  Arrays call(std::span<const Operand> given) const {
+    const std::span<const compile::Port> inputs = ports();
+    if (given.size() != inputs.size())
+      throw TypeError(
+          concat("the program was compiled for ", inputs.size(), " arrays, not ", given.size()));
+    std::vector<Operand> arguments;
+    arguments.reserve(given.size() + captures.size());
+    Arrays converted;
+    for (size_t i = 0; i < given.size(); ++i) {
+      const compile::Port& port = inputs[i];
+      const ArrayState* array =
+          given[i].array() != nullptr ? &ArrayState::stored(*given[i].array()) : nullptr;
+      if (array != nullptr ? array->shape != port.shape
+                           : given[i].view()->dtype() != port.shape.dtype ||
+                                 given[i].view()->shape() != port.shape.dims) {
+        throw TypeError(concat("argument ", i, " is ", shape_of(given[i]),
+                               ", but the program was compiled for ", port.shape));
+      }
+      if (conforms(given[i], port)) {
+        arguments.push_back(given[i]);
+        continue;
+      }
+      if (array != nullptr && array->is_committed && !moves_arguments)
+        refuse_format(i, port.shape, array->format, port.format);
+      converted.reserve(given.size());
+      arguments.emplace_back(converted.emplace_back(convert_to(given[i], port.format)));
+    }
+    arguments.insert(arguments.end(), captures.begin(), captures.end());
+    Arrays results = program.run(arguments);
+    for (size_t i = 0; i < given.size(); ++i) {
+      if (inputs[i].is_consumed && given[i].array() != nullptr)
+        ArrayState::of(*given[i].array()).is_deleted = true;
+    }
+    return results;
+  }
+};
+
+struct JittedState {
+  std::function<Staged(const Arrays&)> stage;
+  Cache<Compiled> programs{max_cached_programs};
+
+  /// Makes the function a part of the trace that is open.
+  std::pair<Arrays, int64_t> inline_call(std::span<const Operand> arguments) const {
+    Arrays arrays;
+    for (const Operand argument : arguments) arrays.push_back(device_put(argument));
+    std::vector<Parameter> parameters;
+    for (const Array& array : arrays) parameters.push_back({shape_of(array), array.is_weak()});
+    Staged staged;
+    const Traced traced =
+        trace(parameters, [&](const Arrays& values) { return (staged = stage(values)).results; });
+
+    const std::vector<Format> inputs =
+        spread(staged.options.in_shardings, arrays.size(), "in_shardings");
+    for (size_t i = 0; i < arrays.size(); ++i) arrays[i] = constrained(arrays[i], inputs[i]);
+    Arrays results = run_traced(traced, arrays);
+    const std::vector<Format> outputs =
+        spread(staged.options.out_shardings, results.size(), "out_shardings");
+    for (size_t i = 0; i < results.size(); ++i) results[i] = constrained(results[i], outputs[i]);
+    return {std::move(results), staged.tag};
+  }
+};
+
+ShapeDtypeStruct::ShapeDtypeStruct(Dims shape, DType dtype, Format format)
+    : shape_(std::move(shape)), dtype_(dtype), format_(std::move(format)) {
+  checked_size(shape_);
+  if (format_.is_auto())
+    throw TypeError("ShapeDtypeStruct: the layout cannot be AUTO; put that in jit's in_shardings");
+  check_format("ShapeDtypeStruct", format_, {dtype_, shape_});
+}
+
+ShapeDtypeStruct::ShapeDtypeStruct(const Array& array)
+    : shape_(array.shape()),
+      dtype_(array.dtype()),
+      format_(array.committed() ? array.format() : Format()),
+      is_weak_(array.is_weak()) {}
+
+Arrays Compiled::operator()(const Operands& arguments) const { return state_->call(arguments); }
+
+std::vector<Format> Compiled::input_formats() const {
+  std::vector<Format> formats;
+  for (const compile::Port& port : state_->ports()) formats.push_back(port.format);
+  return formats;
+}
+
+std::vector<Format> Compiled::output_formats() const {
+  std::vector<Format> formats;
+  for (const compile::Port& port : state_->program.plan().outputs) formats.push_back(port.format);
+  return formats;
+}
+
+std::string Compiled::explain() const { return compile::explain(state_->program.plan()); }
+
+std::string Lowered::as_text() const { return to_text(state_->request.graph); }
+std::int64_t Lowered::tag() const { return state_->tag; }
+
+Compiled Lowered::compile() const {
+  CompiledState compiled = {Executable(state_->request), {}, state_->moves_arguments, state_->tag};
+  const auto ports = std::span(compiled.program.plan().inputs).last(state_->captures.size());
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const Array& capture = state_->captures[i];
+    const ArrayState& state = ArrayState::stored(capture);
+    // An array of the program's own, which outlives any donation of the captured one.
+    compiled.captures.push_back(
+        conforms(capture, ports[i])
+            ? ArrayState::make(state.shape, state.format, state.shards, false)
+            : convert_to(capture, ports[i].format));
+  }
+  return CompiledState::share(std::make_shared<CompiledState>(std::move(compiled)));
+}
+
+Jitted::Jitted(std::function<Staged(const Arrays&)> stage)
+    : state_(std::make_shared<JittedState>()) {
+  state_->stage = std::move(stage);
+}
+
+Arrays Jitted::operator()(const Operands& arguments) const { return call(arguments).first; }
+
+std::pair<Arrays, std::int64_t> Jitted::call(std::span<const Operand> arguments) const {
+  if (is_tracing()) return state_->inline_call(arguments);
+  Key& key = per_thread<Key>();
+  key.assign(1, computes_on_host() ? 1 : 0);
+  for (const Operand argument : arguments) {
+    const ArrayState* array =
+        argument.array() != nullptr ? &ArrayState::of(*argument.array()) : nullptr;
+    if (array != nullptr && array->trace)
+      return state_->inline_call(arguments);  // which reports the escape
+    const bool is_committed = array != nullptr && array->is_committed;
+    key.push_back(static_cast<int>(array != nullptr ? array->shape.dtype : argument.view()->dtype())
+                      << 2 |
+                  (is_weak(argument) ? 2 : 0) | (is_committed ? 1 : 0));
+    append(key, array != nullptr ? array->shape.dims : argument.view()->shape());
+    if (is_committed) append(key, array->format);
+  }
+  const Compiled compiled = state_->programs.find(key, [&] {
+    std::vector<ShapeDtypeStruct> types;
+    for (const Operand argument : arguments)
+      types.push_back(argument.array() != nullptr ? ShapeDtypeStruct(*argument.array())
+                                                  : *argument.view());
+    return lower(types).compile();
+  });
+  const CompiledState& state = CompiledState::of(compiled);
+  return {state.call(arguments), state.tag};
+}
+
+Lowered Jitted::lower(const std::vector<ShapeDtypeStruct>& arguments) const {
+  std::vector<Parameter> parameters;
+  for (const ShapeDtypeStruct& argument : arguments)
+    parameters.push_back({{argument.dtype(), argument.shape()}, argument.is_weak()});
+  Staged staged;
+  Traced traced = trace(
+      parameters, [&](const Arrays& values) { return (staged = state_->stage(values)).results; });
+  const JitOptions& options = staged.options;
+  const graph::Graph& graph = traced.graph;
+
+  compile::Request request = {
+      .graph = extract(graph, graph.parameters, graph.outputs),
+      .inputs = {},
+      .outputs = spread(options.out_shardings, graph.outputs.size(), "out_shardings"),
+      .default_device = devices(options.backend)[0],
+      .host = host_device()};
+  for (size_t i = 0; i < request.outputs.size(); ++i)
+    check_format("jit: out_shardings", request.outputs[i], graph[graph.outputs[i]].shape);
+  const std::vector<Format> declared =
+      spread(options.in_shardings, arguments.size(), "in_shardings");
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Format format = resolve_input(i, parameters[i].shape, declared[i],
+                                        staged.moves_arguments ? Format() : arguments[i].format());
+    request.inputs.push_back({format, format.sharding().has_value()});
+  }
+  for (const int64_t argument : options.donate_argnums) {
+    if (argument < 0 || argument >= std::ssize(arguments))
+      throw ValueError(concat("jit: donate_argnums has ", argument, ", but there are ",
+                              arguments.size(), " arguments"));
+    request.inputs[argument].is_donated = true;
+  }
+  // A captured array is converted once, so an uncommitted one takes the layout that suits it.
+  for (const Array& capture : traced.captures)
+    request.inputs.push_back(
+        {capture.committed() ? capture.format() : Format(Layout::AUTO), capture.committed()});
+  compile::check(request);
+  return LoweredState::share(
+      {std::move(request), std::move(traced.captures), staged.moves_arguments, staged.tag});
+}
+
+CacheInfo Jitted::cache_info() const {
+  const auto counts = state_->programs.counts();
+  return {counts.hits, counts.misses, counts.capacity, counts.size};
+}
+
+Jitted jit(Function function, JitOptions options) {
+  return Jitted([function = std::move(function), options = std::move(options)](
+                    const Arrays& arguments) { return Staged{function(arguments), options}; });
+}
+
+ComputeOn::ComputeOn(std::string_view unit) : was_on_host_(computes_on_host()) {
+  if (unit == "device" || unit == "device_host") {
+    computes_on_host() = unit == "device_host";
+  } else if (unit == "tpu_sparsecore" || unit.starts_with("gpu_stream:")) {
+    warn(concat("compute_on: no device has the unit ", in_quotes(unit),
+                ", so the work runs where its operands are"));
+  } else {
+    throw ValueError(concat("compute_on: there is no unit ", in_quotes(unit),
+                            "; use 'device', 'device_host' or 'tpu_sparsecore'"));
+  }
+}
+
+ComputeOn::~ComputeOn() { computes_on_host() = was_on_host_; }
+
+}  // namespace meshmul

@@ -1,0 +1,188 @@
+// Wishes for layouts flow backwards to the AUTO inputs, and then layouts flow forwards.
+#include <tuple>
+
+#include "compile/passes.hpp"
+
+namespace meshmul::compile {
+namespace {
+
+enum class Strength : std::uint8_t { none, auto_output, operand, output, constraint };
+
+struct Wish {
+  Strength strength = Strength::none;
+  double cost = 0;  // of the use, to settle ties
+  std::optional<Layout> layout = std::nullopt;
+};
+
+Layout row_major(const Node& node) {
+  return Layout::row_major(static_cast<int>(node.shape.rank()));
+}
+
+/// The layout of an array labelled `to` that lies as one labelled `from`, if their labels agree.
+std::optional<Layout> relabelled(const Layout& layout, const Dims& from, const Dims& to) {
+  if (!std::is_permutation(from.begin(), from.end(), to.begin(), to.end())) return std::nullopt;
+  Dims axes;
+  for (const int64_t label : to) axes.push_back(position_in(from, label));
+  return transposed(layout, axes);
+}
+
+/// Kernels read the left operand as batch, M, K, and the right as batch, K, N; packed, if a matrix.
+Layout wished_by_product(const Graph& graph, const Node& node, size_t operand) {
+  const Node& input = graph[node.inputs[operand]];
+  const Dims& labels = node.equation.inputs[operand];
+  const auto group = [&](int64_t axis) {
+    if (!contains(node.equation.output, labels[axis])) return 2;
+    if (contains(node.equation.inputs[1 - operand], labels[axis])) return 0;
+    return operand == 0 ? 1 : 3;
+  };
+  Dims order = axes_up_to(labels.size());
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int64_t x, int64_t y) { return group(x) < group(y); });
+  if (operand == 0 || order.size() != 2 || group(order[0]) != 2 || group(order[1]) != 3)
+    return Layout(order);
+  const Sharding& sharding = sharding_of(input);
+  const int64_t depth = region_of(sharding, input.shape.dims, 0).size[order[0]];
+  return Layout(order, backend_of(sharding.mesh().devices()[0])
+                           .weight_tiling(graph[node.inputs[0]].shape.dtype, input.shape.dtype,
+                                          node.shape.dtype, depth));
+}
+
+bool only_views_an_argument(const Graph& graph, Value value) {
+  while (graph[value].kind == Kind::transpose || graph[value].kind == Kind::reshard ||
+         graph[value].kind == Kind::constraint)
+    value = graph[value].inputs[0];
+  return graph[value].kind == Kind::parameter;
+}
+
+std::vector<Wish> find_wishes(const Graph& graph) {
+  std::vector<Wish> wishes(graph.size());
+  for (Value value = graph.size(); value-- > 0;) {
+    const Node& node = graph[value];
+    for (size_t i = node.inputs.size(); i-- > 0;) {
+      Wish wish = wishes[value];
+      if (node.kind == Kind::product) {
+        wish = {Strength::operand, 1, wished_by_product(graph, node, i)};
+        for (size_t label = 0; label < node.equation.extents.size(); ++label) {
+          const auto is_in = [&](const Dims& labels) {
+            return contains(labels, static_cast<int64_t>(label));
+          };
+          if (std::any_of(node.equation.inputs.begin(), node.equation.inputs.end(), is_in))
+            wish.cost *= static_cast<double>(node.equation.extents[label]);
+        }
+      } else if (node.kind == Kind::result && node.format.is_auto()) {
+        if (only_views_an_argument(graph, node.inputs[0])) continue;
+        wish = {Strength::auto_output, 0, row_major(node)};
+      } else if (node.kind == Kind::result) {
+        wish = {Strength::output, 0, node.format.layout().value_or(row_major(node))};
+      } else if (node.kind == Kind::constraint && node.format.layout()) {
+        wish = {Strength::constraint, 0, node.format.layout()};
+      } else if (!wish.layout || node.kind == Kind::reshape || node.kind == Kind::sum ||
+                 node.kind == Kind::max) {
+        continue;
+      } else {
+        wish.layout = relabelled(node.kind == Kind::reshard ? untiled(*wish.layout) : *wish.layout,
+                                 node.equation.output, node.equation.inputs[i]);
+      }
+      // Uses are met from last to first, so the first wins a tie.
+      Wish& standing = wishes[node.inputs[i]];
+      if (wish.layout &&
+          std::tie(wish.strength, wish.cost) >= std::tie(standing.strength, standing.cost))
+        standing = std::move(wish);
+    }
+  }
+  return wishes;
+}
+
+class LayoutAssigner {
+ public:
+  explicit LayoutAssigner(const Graph& graph) : old_(graph), wishes_(find_wishes(graph)) {}
+
+  Graph run() {
+    Values copies;
+    for (Value value = 0; value < old_.size(); ++value) {
+      Node node = old_[value];
+      for (Value& input : node.inputs) input = copies[input];
+      const Layout wished = wishes_[value].layout.value_or(row_major(node));
+      copies.push_back(place(std::move(node), wished));
+    }
+    for (const Value value : old_.parameters) new_.parameters.push_back(copies[value]);
+    for (const Value value : old_.outputs) new_.outputs.push_back(copies[value]);
+    return std::move(new_);
+  }
+
+ private:
+  Value add(Node node, const Layout& layout) {
+    node.format = Format(layout, sharding_of(node));
+    return new_.add(std::move(node));
+  }
+
+  Value relayout(Value value, const Layout& layout, const char* reason) {
+    const Node& input = new_[value];
+    if (layout_of(input) == layout) return value;
+    return add({.kind = Kind::map,
+                .shape = input.shape,
+                .inputs = {value},
+                .equation = graph::identity_equation(input.shape.dims),
+                .format = input.format,
+                .is_weak = input.is_weak,
+                .reason = reason},
+               layout);
+  }
+
+  Value place(Node node, Layout wished) {
+    const Layout first = node.inputs.empty() ? wished : layout_of(new_[node.inputs[0]]);
+    switch (node.kind) {
+      case Kind::parameter:
+        if (!node.format.is_auto()) wished = layout_of(node);
+        break;
+      case Kind::literal:
+      case Kind::iota: wished = row_major(node); break;
+      case Kind::transpose: wished = transposed(first, node.equation.output); break;
+      case Kind::reshape:
+        node.inputs[0] = relayout(node.inputs[0], row_major(new_[node.inputs[0]]),
+                                  "a reshape, which needs row-major order");
+        wished = row_major(node);
+        break;
+      case Kind::reshard:
+        wished = untiled(first);
+        node.inputs[0] = relayout(node.inputs[0], wished, "a reshard, which cannot cut tiles");
+        break;
+      case Kind::constraint:
+        return relayout(node.inputs[0], node.format.layout().value_or(first), "a constraint");
+      case Kind::result:
+        wished = node.format.is_auto() ? first : node.format.layout().value_or(row_major(node));
+        node.inputs[0] = relayout(node.inputs[0], wished, "the result's layout");
+        break;
+      case Kind::map: wished = layout_for_map(node, wished); break;
+      default: wished = untiled(wished);
+    }
+    return add(std::move(node), wished);
+  }
+
+  /// That of the largest operand that is not broadcast.
+  Layout layout_for_map(Node& node, Layout layout) {
+    int largest = 0;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (repeats_a_label(node.equation.inputs[i]))
+        node.inputs[i] = relayout(node.inputs[i], untiled(layout_of(new_[node.inputs[i]])),
+                                  "a diagonal, which cannot cross tiles");
+      const Node& input = new_[node.inputs[i]];
+      const auto followed =
+          relabelled(layout_of(input), node.equation.inputs[i], node.equation.output);
+      if (!followed || itemsize(input.shape.dtype) <= largest) continue;
+      largest = itemsize(input.shape.dtype);
+      layout = *followed;
+    }
+    return layout;
+  }
+
+  const Graph& old_;
+  std::vector<Wish> wishes_;
+  Graph new_;
+};
+
+}  // namespace
+
+Graph assign_layouts(const Graph& graph) { return LayoutAssigner(graph).run(); }
+
+}  // namespace meshmul::compile

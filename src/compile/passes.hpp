@@ -1,0 +1,43 @@
+// The passes from graph to graph, in the order in which they run.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace meshmul::compile {
+
+using graph::Graph;
+using graph::Kind;
+using graph::Node;
+using graph::Value;
+using graph::Values;
+
+/// Gives every node a sharding in which it needs only its own device's data, and adds the moves
+/// between them. Parameters have theirs already. Work goes to `mesh`, or to `host` if so marked.
+Graph partition(const Graph& graph, const Mesh& mesh, const Device& host);
+
+/// Gives every node a layout, resolves AUTO, and turns constraints into copies or into nothing.
+Graph assign_layouts(const Graph& graph);
+
+/// Maps, and perhaps one product or sum, that run as one kernel, whose loops are the root's axes.
+struct Fusion {
+  /// For each node, the map whose kernel computes it; or the node itself, if it is stored.
+  Values roots;
+  /// For each node, the loop along each axis. A broadcast axis has the number after the last loop.
+  std::vector<Dims> loops;
+
+  /// The same for an input of a node in a kernel.
+  Dims input_loops(const Graph& graph, Value value, size_t input) const;
+};
+
+Fusion fuse(const Graph& graph);
+
+inline const Sharding& sharding_of(const Node& node) { return *node.format.sharding(); }
+inline const Layout& layout_of(const Node& node) { return *node.format.layout(); }
+
+inline bool repeats_a_label(const Dims& labels) {
+  return std::any_of(labels.begin(), labels.end(), [&](int64_t label) {
+    return std::count(labels.begin(), labels.end(), label) > 1;
+  });
+}
+
+}  // namespace meshmul::compile

@@ -1,0 +1,85 @@
+// A program as a flat list of operations, each defining one value.
+//
+// Almost every operation is a loop nest, with a label on each axis as in einsum. So gradients,
+// batching, sharding and layouts each need one rule for labels, and not one for each operation.
+#pragma once
+
+#include <span>
+
+#include "contraction/equation.hpp"
+#include "contraction/expression.hpp"
+#include "sharding/regions.hpp"
+
+namespace meshmul::graph {
+
+enum class Kind : std::uint8_t {
+  parameter,
+  literal,  ///< one number
+  iota,     ///< 0, 1, 2, ... as i64
+  reshape,
+  // These have an equation.
+  map,  ///< an Op on each element; `Op::input` only broadcasts, or takes a diagonal
+  product,
+  sum,
+  max,
+  transpose,
+  constraint,  ///< its input, in `format`
+  // These are the compiler's own.
+  result,   ///< a constraint from the caller, on an output
+  reshard,  ///< moves its input to `format`'s sharding
+};
+
+/// A node's position in its graph.
+using Value = int;
+using Values = std::vector<Value>;
+
+struct Node {
+  Kind kind;
+  Shape shape;
+  Values inputs = {};
+  /// An input's axis that is broadcast has a label of its own, of extent 1.
+  Equation equation = {};
+  Op op = Op::input;
+  Options options = {};
+  std::complex<double> number = 0;
+  /// What a constraint asks for. The compiler fills it in on every node.
+  Format format = {};
+  /// Whether it is a Python number, or made of them, and so takes its type from other operands.
+  bool is_weak = false;
+  bool on_host = false;
+  const char* reason = "";  ///< why the compiler added it
+};
+
+struct Graph {
+  std::vector<Node> nodes;  ///< each after its inputs
+  Values parameters, outputs;
+  bool on_host = false;  ///< marks the nodes that are added
+
+  const Node& operator[](Value value) const { return nodes[value]; }
+  Value size() const { return static_cast<Value>(nodes.size()); }
+
+  Value add(Node node);
+  Value add_parameter(const Shape& shape, bool is_weak);
+  /// Adds a node with an equation, giving broadcast axes their own labels.
+  Value add_loops(Kind kind, Equation equation, Values inputs, DType dtype, Op op = Op::input);
+};
+
+/// The equation of a node that keeps its input's axes.
+Equation identity_equation(const Dims& dims);
+
+/// Whether each node is needed for `wanted`, given the nodes that are `known`.
+std::vector<bool> needed_for(const Graph& graph, const Values& wanted, const Values& known = {});
+
+/// Copies into `to` what `from` needs to compute `wanted`, where `known[i]` is `values[i]` there.
+Values splice(Graph& to, const Graph& from, const Values& known, const Values& values,
+              const Values& wanted);
+
+/// The graph from some of its values to others, without dead code.
+Graph extract(const Graph& graph, const Values& parameters, const Values& outputs);
+
+void append(Key& key, const Graph& graph);
+
+/// One line for each node.
+std::string to_text(const Graph& graph);
+
+}  // namespace meshmul::graph

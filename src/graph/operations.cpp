@@ -1,0 +1,279 @@
+#include "graph/operations.hpp"
+
+#include <numbers>
+
+#include "base/dtypes.hpp"
+#include "base/text.hpp"
+#include "contraction/steps.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul::graph {
+namespace {
+
+DType to_inexact(DType type) {
+  if (is_inexact(type)) return type;
+  return itemsize(type) == 8 ? DType::f64 : DType::f32;
+}
+
+/// The labels of an array whose axes are the last of `rank`.
+Dims trailing_labels(size_t count, size_t rank) {
+  const Dims all = axes_up_to(rank);
+  return {all.end() - count, all.end()};
+}
+
+/// Converts, and leaves a weak value weak.
+Value promote(Graph& graph, Value x, DType dtype) {
+  if (graph[x].shape.dtype == dtype) return x;
+  const Value converted = convert(graph, x, dtype);
+  graph.nodes[converted].is_weak = graph[x].is_weak;
+  return converted;
+}
+
+/// A value with a label on each axis.
+struct Factor {
+  Value value;
+  Dims labels;
+
+  LabelSet label_set() const {
+    LabelSet set;
+    for (const int64_t label : labels) set.set(label);
+    return set;
+  }
+};
+
+/// The labels of the factors that are in `kept`, each once.
+Dims labels_kept(std::initializer_list<const Factor*> factors, const LabelSet& kept) {
+  Dims labels;
+  for (const Factor* factor : factors) {
+    for (const int64_t label : factor->labels) {
+      if (kept[label] && !contains(labels, label)) labels.push_back(label);
+    }
+  }
+  return labels;
+}
+
+/// Drops broadcast axes, and takes diagonals.
+Factor plain_factor(Graph& graph, Value value, const Dims& labels, const Dims& extents) {
+  Factor factor = {value, {}};
+  for (size_t axis = 0; axis < labels.size(); ++axis) {
+    if (graph[value].shape.dims[axis] == extents[labels[axis]])
+      factor.labels.push_back(labels[axis]);
+  }
+  factor.value = reshape(graph, value, permuted(extents, factor.labels));
+  const Dims distinct = labels_kept({&factor}, factor.label_set());
+  if (distinct == factor.labels) return factor;
+  return {graph.add_loops(Kind::map, {{factor.labels}, distinct, extents}, {factor.value},
+                          graph[value].shape.dtype),
+          distinct};
+}
+
+}  // namespace
+
+Value literal(Graph& graph, std::complex<double> number, DType dtype) {
+  return graph.add({.kind = Kind::literal, .shape = {dtype, {}}, .number = number});
+}
+
+DType promoted_type(const Graph& graph, const Values& values) {
+  DType strong = DType::boolean;
+  DType weak = DType::boolean;
+  for (const Value value : values) {
+    DType& type = graph[value].is_weak ? weak : strong;
+    type = promote_types(type, graph[value].shape.dtype);
+  }
+  return promote_with_weak(strong, weak);
+}
+
+Value convert(Graph& graph, Value x, DType dtype) {
+  if (graph[x].shape.dtype == dtype && !graph[x].is_weak) return x;
+  return graph.add_loops(Kind::map, identity_equation(graph[x].shape.dims), {x}, dtype,
+                         Op::convert);
+}
+
+Value elementwise(Graph& graph, Op op, Values operands) {
+  DType type = promoted_type(graph, operands);
+  if (op == Op::divide || (op >= Op::gelu && op <= Op::cos)) type = to_inexact(type);
+  const bool needs_order =
+      op == Op::relu || op == Op::gelu || op == Op::erf || op == Op::maximum || op == Op::greater;
+  if ((needs_order && is_complex(type)) ||
+      ((op == Op::negate || op == Op::subtract) && type == DType::boolean)) {
+    throw TypeError(concat(name(op), " does not take ", type, "; convert it with astype"));
+  }
+  size_t rank = 0;
+  for (const Value operand : operands) rank = std::max(rank, graph[operand].shape.dims.size());
+  Equation equation = {{}, axes_up_to(rank), Dims::filled(rank, 1)};
+  for (const Value operand : operands) {
+    const Dims& dims = graph[operand].shape.dims;
+    const Dims& labels = equation.inputs.emplace_back(trailing_labels(dims.size(), rank));
+    for (size_t axis = 0; axis < dims.size(); ++axis) {
+      int64_t& extent = equation.extents[labels[axis]];
+      if (extent == 1) extent = dims[axis];
+      if (dims[axis] != 1 && dims[axis] != extent) {
+        throw ValueError(concat(name(op), ": the shapes of ", graph[operands[0]].shape, " and ",
+                                graph[operand].shape, " do not broadcast"));
+      }
+    }
+  }
+  for (Value& operand : operands) operand = promote(graph, operand, type);
+  return graph.add_loops(Kind::map, std::move(equation), std::move(operands), type, op);
+}
+
+Value exact_gelu(Graph& graph, Value x) {
+  const DType type = to_inexact(graph[x].shape.dtype);
+  if (is_complex(type))
+    throw TypeError(concat("gelu does not take ", type, "; convert it with astype"));
+  const DType wide = promote_types(type, DType::f32);  // so that the constant is not rounded
+  const Value half =
+      elementwise(graph, Op::multiply, {convert(graph, x, wide), literal(graph, 0.5, wide)});
+  const Value scaled =
+      elementwise(graph, Op::multiply, {half, literal(graph, std::numbers::sqrt2, wide)});
+  const Value rest =
+      elementwise(graph, Op::multiply, {half, elementwise(graph, Op::erf, {scaled})});
+  return convert(graph, elementwise(graph, Op::add, {half, rest}), type);
+}
+
+Value broadcast_to(Graph& graph, Value x, const Dims& dims) {
+  const Shape shape = graph[x].shape;
+  checked_size(dims);
+  if (shape.dims == dims) return x;
+  if (shape.dims.size() > dims.size() ||
+      !std::equal(shape.dims.begin(), shape.dims.end(), dims.end() - shape.rank(),
+                  [](int64_t from, int64_t to) { return from == 1 || from == to; })) {
+    throw ValueError(concat("broadcast_to: ", shape, " does not broadcast to ", dims));
+  }
+  return graph.add_loops(
+      Kind::map, {{trailing_labels(shape.dims.size(), dims.size())}, axes_up_to(dims.size()), dims},
+      {x}, shape.dtype);
+}
+
+Value transpose(Graph& graph, Value x, const Dims& axes) {
+  Equation equation = identity_equation(graph[x].shape.dims);
+  if (axes.size() != equation.output.size())
+    throw ValueError(concat("transpose: ", axes, " does not list every axis of ", graph[x].shape));
+  equation.output = normalize_axes("transpose", axes, graph[x].shape);
+  if (equation.output == equation.inputs[0]) return x;
+  return graph.add_loops(Kind::transpose, std::move(equation), {x}, graph[x].shape.dtype);
+}
+
+Value reshape(Graph& graph, Value x, Dims dims) {
+  const Shape shape = graph[x].shape;
+  const Dims asked = dims;
+  const int64_t size = checked_size(shape.dims);
+  if (auto* open = std::find(dims.begin(), dims.end(), -1);
+      open != dims.end() && std::count(dims.begin(), dims.end(), -1) == 1) {
+    *open = 1;
+    const int64_t known = checked_size(dims);
+    *open = known > 0 ? size / known : -1;
+  }
+  if (contains(dims, -1) || checked_size(dims) != size)
+    throw ValueError(concat("reshape: ", shape, " cannot take the shape ", asked));
+  if (dims == shape.dims) return x;
+  return graph.add({.kind = Kind::reshape,
+                    .shape = {shape.dtype, dims},
+                    .inputs = {x},
+                    .is_weak = graph[x].is_weak});
+}
+
+Value constrain(Graph& graph, Value x, const Format& format) {
+  const Value constrained = graph.add_loops(
+      Kind::constraint, identity_equation(graph[x].shape.dims), {x}, graph[x].shape.dtype);
+  graph.nodes[constrained].format = format;
+  return constrained;
+}
+
+Value reduce(Graph& graph, Reduction reduction, Value x, const std::optional<Dims>& axes,
+             bool keeps_axes) {
+  const Shape shape = graph[x].shape;
+  const char* operation = std::array{"sum", "mean", "max"}[static_cast<int>(reduction)];
+  const Dims reduced =
+      axes ? normalize_axes(operation, *axes, shape) : axes_up_to(shape.dims.size());
+  Equation equation = {{axes_up_to(shape.dims.size())}, {}, shape.dims};
+  for (int64_t axis = 0; axis < shape.rank(); ++axis) {
+    if (!contains(reduced, axis)) {
+      equation.output.push_back(axis);
+    } else if (keeps_axes) {
+      equation.output.push_back(std::ssize(equation.extents));
+      equation.extents.push_back(1);
+    }
+  }
+  const int64_t terms = checked_size(permuted(shape.dims, reduced));
+  if (reduction == Reduction::max) {
+    if (is_complex(shape.dtype)) throw TypeError(concat("max does not take ", shape.dtype));
+    if (terms == 0)
+      throw ValueError(concat("max: ", shape, " has no elements along the axes ", reduced));
+    return graph.add_loops(Kind::max, std::move(equation), {x}, shape.dtype);
+  }
+  if (reduction == Reduction::sum) {
+    const DType whole =
+        is_integer(shape.dtype) && !is_signed_integer(shape.dtype) ? DType::u64 : DType::i64;
+    return graph.add_loops(Kind::sum, std::move(equation), {x},
+                           is_inexact(shape.dtype) ? shape.dtype : whole);
+  }
+  const DType wide = promote_types(to_inexact(shape.dtype), DType::f32);
+  const Value sum = graph.add_loops(Kind::sum, std::move(equation), {x}, wide);
+  return convert(
+      graph,
+      elementwise(graph, Op::divide, {sum, literal(graph, static_cast<double>(terms), wide)}),
+      to_inexact(shape.dtype));
+}
+
+Value contract(Graph& graph, std::string_view operation, const Equation& equation, Values operands,
+               const Options& options) {
+  const DType promoted = promoted_type(graph, operands);
+  const DType result =
+      result_type(operation, promoted, options.preferred_element_type, std::nullopt);
+  const DType partial = result == DType::boolean ? result : accumulator_type(promoted, result);
+  const Dims& extents = equation.extents;
+  std::vector<Factor> factors;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Value value = graph[operands[i]].is_weak ? promote(graph, operands[i], promoted) : operands[i];
+    if ((i == 0 ? options.conjugate_lhs : options.conjugate_rhs) &&
+        is_complex(graph[value].shape.dtype))
+      value = elementwise(graph, Op::conjugate, {value});
+    factors.push_back(plain_factor(graph, value, equation.inputs[i], extents));
+  }
+  const LabelSet output = Factor{0, equation.output}.label_set();
+  if (factors.size() == 1) {
+    const Factor& only = factors[0];
+    if (only.label_set() != output)
+      return graph.add_loops(Kind::sum, {{only.labels}, equation.output, extents}, {only.value},
+                             result);
+    Dims axes;
+    for (const int64_t label : equation.output) axes.push_back(position_in(only.labels, label));
+    return convert(graph, transpose(graph, only.value, axes), result);
+  }
+
+  const auto wanted_without = [&](const Factor& x, const Factor& y) {
+    LabelSet wanted = output;
+    for (const Factor& other : factors) {
+      if (&other != &x && &other != &y) wanted |= other.label_set();
+    }
+    return wanted;
+  };
+  std::vector<LabelSet> label_sets;
+  for (Factor& factor : factors) {
+    // What only one operand has is summed first.
+    if (const Dims kept = labels_kept({&factor}, wanted_without(factor, factor));
+        kept != factor.labels) {
+      factor = {
+          graph.add_loops(Kind::sum, {{factor.labels}, kept, extents}, {factor.value}, partial),
+          kept};
+    }
+    label_sets.push_back(factor.label_set());
+  }
+  const auto order = pairwise_order(label_sets, output, extents);
+  for (const auto& pair : order) {
+    Factor& x = factors[std::min(pair.first, pair.second)];
+    Factor& y = factors[std::max(pair.first, pair.second)];
+    const bool is_last = &pair == &order.back();
+    const Dims labels = is_last ? equation.output : labels_kept({&x, &y}, wanted_without(x, y));
+    const Value product = graph.add_loops(Kind::product, {{x.labels, y.labels}, labels, extents},
+                                          {x.value, y.value}, is_last ? result : partial);
+    graph.nodes[product].options = {options.precision, std::nullopt, options.blocksize_m,
+                                    options.blocksize_k, options.blocksize_n};
+    x.labels = y.labels = {};
+    factors.push_back({product, labels});
+  }
+  return factors.back().value;
+}
+
+}  // namespace meshmul::graph

@@ -1,0 +1,103 @@
+#include "runtime/executable.hpp"
+
+namespace meshmul {
+namespace {
+
+using compile::Address;
+using compile::Port;
+using Role = compile::Buffer::Role;
+
+class Runner {
+ public:
+  Runner(const compile::Plan& plan, std::vector<void*> addresses)
+      : plan_(plan), addresses_(std::move(addresses)) {}
+
+  void operator()(const compile::Launch& launch) const {
+    std::array<const void*, 2 + Expression::max_extras> reads;  // NOLINT(*-member-init)
+    for (size_t i = 0; i < launch.reads.size(); ++i) reads[i] = at(launch.reads[i]);
+    launch.kernel->launch({reads[0], reads[1], at(launch.c), {}, &reads[2]});
+  }
+
+  void operator()(const compile::Clear& clear) const {
+    const compile::Buffer& buffer = plan_.buffers[clear.buffer];
+    backend_of(buffer.device).clear(addresses_[clear.buffer], buffer.bytes);
+  }
+
+  void operator()(const compile::Exchange& exchange) const {
+    std::vector<backend::Message> messages;
+    messages.reserve(exchange.moves.size());
+    for (const auto& move : exchange.moves) {
+      messages.push_back({plan_.buffers[move.from.buffer].device, at(move.from),
+                          plan_.buffers[move.to.buffer].device, at(move.to),
+                          static_cast<size_t>(move.bytes)});
+    }
+    backend::LocalCollectives().exchange(exchange.pattern, messages);
+  }
+
+ private:
+  void* at(const Address& address) const {
+    return static_cast<std::byte*>(addresses_[address.buffer]) + address.offset;
+  }
+
+  const compile::Plan& plan_;
+  std::vector<void*> addresses_;
+};
+
+}  // namespace
+
+/// By buffer number, with the Array arguments' buffers and the constants.
+Buffers Executable::allocate_outputs(std::span<const Operand> arguments) const {
+  Buffers held(plan_.buffers.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Port& port = plan_.inputs[i];
+    if (!port.is_used || arguments[i].array() == nullptr) continue;
+    const Buffers& shards = ArrayState::of(*arguments[i].array()).shards;
+    for (size_t position = 0; position < shards.size(); ++position)
+      held[port.buffers[position]] = shards[position];
+  }
+  for (size_t i = 0; i < held.size(); ++i) {
+    const compile::Buffer& buffer = plan_.buffers[i];
+    if (buffer.role == Role::constant) held[i] = buffer.constant;
+    if (buffer.role != Role::output) continue;
+    // The two holders are the argument and `held`; an argument that is passed twice has a third.
+    const bool replaces = buffer.may_replace && held[*buffer.may_replace].use_count() == 2;
+    held[i] =
+        replaces ? held[*buffer.may_replace] : backend_of(buffer.device).allocate(buffer.bytes);
+  }
+  return held;
+}
+
+Arrays Executable::run(std::span<const Operand> arguments) const {
+  const Buffers held = allocate_outputs(arguments);
+  Buffers arenas;
+  arenas.reserve(plan_.arenas.size());
+  for (const compile::Plan::Arena& arena : plan_.arenas)
+    arenas.push_back(backend_of(arena.device).allocate(arena.bytes));
+  std::vector<void*> addresses(held.size());
+  for (size_t i = 0; i < held.size(); ++i) {
+    const compile::Buffer& buffer = plan_.buffers[i];
+    if (held[i]) addresses[i] = held[i]->data();
+    if (buffer.role == Role::temporary)
+      addresses[i] = static_cast<std::byte*>(arenas[buffer.arena]->data()) + buffer.offset;
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].view() != nullptr)
+      addresses[plan_.inputs[i].buffers[0]] = const_cast<void*>(data_of(arguments[i]));
+  }
+  const Runner runner(plan_, std::move(addresses));
+  for (const compile::Instruction& instruction : plan_.instructions)
+    std::visit(runner, instruction);
+
+  Arrays results;
+  results.reserve(plan_.outputs.size());
+  for (const Port& port : plan_.outputs) {
+    Buffers shards(port.buffers.size());
+    for (size_t position = 0; position < shards.size(); ++position)
+      shards[position] = held[port.buffers[position]];
+    results.push_back(ArrayState::make(port.shape, port.format, std::move(shards),
+                                       port.is_committed, port.is_weak));
+  }
+  return results;
+}
+
+}  // namespace meshmul

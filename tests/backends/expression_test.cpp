@@ -1,0 +1,159 @@
+// Maps, epilogues and maxima on every device, against the oracle.
+#include <cmath>
+
+#include "backends/reference/reference_device.hpp"
+#include "base/dtypes.hpp"
+#include "layout/storage.hpp"
+#include "support/devices.hpp"
+
+namespace meshmul::test {
+namespace {
+
+using enum DType;
+using Expressions = OnEveryDevice;
+
+/// Terms that are exact on small whole numbers, reading `extras` further arrays.
+Expression random_expression(DType type, DType result, int extras, Random& random) {
+  Expression expression = {{{Op::input, type}}, std::vector<DType>(extras, type)};
+  auto& terms = expression.terms;
+  for (int extra = 1; extra <= extras; ++extra) {
+    terms.push_back({Op::input, type, extra});
+    constexpr Op ops[] = {Op::add,      Op::multiply, Op::mask,   Op::equal,
+                          Op::subtract, Op::maximum,  Op::greater};
+    const Op op = ops[random.below(is_complex(type) || type == boolean ? 4 : 7)];
+    terms.push_back(
+        {op, type, static_cast<int>(terms.size()) - 2, static_cast<int>(terms.size()) - 1});
+  }
+  if (!is_complex(type) && random.below(2) == 0)
+    terms.push_back({Op::relu, type, static_cast<int>(terms.size()) - 1});
+  if (random.below(2) == 0)
+    terms.push_back({Op::convert, result, static_cast<int>(terms.size()) - 1});
+  return expression;
+}
+
+void expect_same_values(const Storage& got, const Storage& expected, const Contraction& layout) {
+  for (const int64_t offset : got.offsets()) {
+    const bool both_nan =
+        std::isnan(got.at(offset).real()) && std::isnan(expected.at(offset).real());
+    ASSERT_TRUE(both_nan || got.at(offset) == expected.at(offset))
+        << got.at(offset) << " for " << expected.at(offset) << ": " << describe(layout);
+  }
+}
+
+TEST_P(Expressions, InEpiloguesAndMaps) {
+  Random random(11);
+  reference::ReferenceDevice oracle;
+  for (const Types types : {Types{f32, f32, f32},
+                            {bf16, bf16, bf16},
+                            {f64, f64, f32},
+                            {c64, c64, c64},
+                            {i8, i8, i8},
+                            {u8, i8, i32},
+                            {boolean, boolean, boolean}}) {
+    for (int i = 0; i < scaled(60); ++i) {
+      Contraction product = random_contraction(types, i % 8 == 0 ? 300'000 : 10'000, random);
+      const int extras = static_cast<int>(random.below(3));
+      const DType type = is_inexact(types.c) ? types.a : types.c;
+      product.epilogue = random_expression(type, types.c, extras, random);
+      // The extras lie as C does, but are broadcast along some indices.
+      IndexGroup kept;
+      for (IndexGroup* group : {&product.batch, &product.m, &product.n}) {
+        for (Index& index : *group) {
+          for (int extra = 0; extra < extras; ++extra)
+            index.extras.push_back(random.below(2) == 0 ? index.c : IndexMap());
+          kept.push_back(index);
+        }
+      }
+      Trial trial(product, Values::whole, {}, random);
+      Storage extra(type, {&kept}, &Index::c, true);
+      for (const int64_t offset : extra.offsets())
+        extra.set(offset, static_cast<double>(random.below(3)));
+      const void* const pointers[] = {extra.data(), extra.data()};
+      const Storage expected(types.c, {&kept}, &Index::c, true);
+      oracle.prepare(product)->launch(
+          {trial.a.data(), trial.b.data(), expected.data(), {}, pointers});
+      for (backend::Config config : configs_for(product)) {
+        if (config.parameters.contains("slices") && random.below(3) == 0)
+          config.parameters[random.below(2) == 0 ? "slices" : "block_k"] = 3;
+        trial.c.fill(1);
+        device()
+            .prepare(product, config)
+            ->launch({trial.a.data(), trial.b.data(), trial.c.data(), {}, pointers});
+        ASSERT_NO_FATAL_FAILURE(expect_same_values(trial.c, expected, product));
+      }
+
+      for (Index& index : kept) index.a = index.c;
+      const Map map = {kept, type, types.c, product.epilogue};
+      oracle.prepare(map)->launch({.a = extra.data(), .c = expected.data(), .extras = pointers});
+      device().prepare(map)->launch({.a = extra.data(), .c = trial.c.data(), .extras = pointers});
+      ASSERT_NO_FATAL_FAILURE(expect_same_values(trial.c, expected, product));
+    }
+  }
+}
+
+TEST_P(Expressions, FunctionsOfFloats) {
+  Random random(12);
+  const IndexGroup line = {{1003, 1, 0, 1}};
+  Storage x(f32, {&line}, &Index::a, true);
+  x.fill(Values::special, random);
+  for (const int64_t offset : x.offsets())
+    x.set(offset, x.at(offset) * (offset % 50 == 0 ? 1e7 : 6));
+  const Storage got(f32, {&line}, &Index::c, true);
+  const Storage expected(f32, {&line}, &Index::c, true);
+  for (const Op op :
+       {Op::exp, Op::tanh, Op::sin, Op::cos, Op::gelu, Op::erf, Op::divide, Op::negate, Op::relu}) {
+    const Map map = {line, f32, f32, {{{Op::input, f32}, {op, f32}}}};
+    device().prepare(map)->launch({.a = x.data(), .c = got.data()});
+    reference::ReferenceDevice().prepare(map)->launch({.a = x.data(), .c = expected.data()});
+    for (const int64_t offset : x.offsets()) {
+      const double answer = expected.at(offset).real();
+      const double value = got.at(offset).real();
+      const double tolerance = 3e-7 * (std::abs(answer) + (op == Op::gelu ? 0.1 : 0)) + 1e-44;
+      ASSERT_TRUE(std::isnan(answer) ? std::isnan(value)
+                                     : value == answer || std::abs(value - answer) <= tolerance)
+          << name(op) << x.at(offset) << " gave " << value;
+    }
+  }
+}
+
+TEST_P(Expressions, Maxima) {
+  Random random(13);
+  for (const DType type : {f32, bf16, f64, i8, u32, boolean}) {
+    for (int i = 0; i < scaled(40); ++i) {
+      const Contraction layout =
+          random_contraction({type, type, type}, i % 4 == 0 ? 3'000'000 : 5000, random);
+      if (extent_of(layout.k) == 0) continue;
+      Storage a(type, {&layout.m, &layout.k}, &Index::a, true);
+      a.fill(Values::special, random);
+      const Storage got(type, {&layout.m}, &Index::c, true);
+      const Storage expected(type, {&layout.m}, &Index::c, true);
+      const Reduce reduce = {layout.m, layout.k, type};
+      device().prepare(reduce)->launch({.a = a.data(), .c = got.data()});
+      reference::ReferenceDevice().prepare(reduce)->launch({.a = a.data(), .c = expected.data()});
+      ASSERT_NO_FATAL_FAILURE(expect_same_values(got, expected, layout));
+    }
+  }
+}
+
+TEST_P(Expressions, WeightsAreReadInTheirOwnTiling) {
+  Random random(14);
+  for (const Types types : type_combinations()) {
+    for (const int64_t k : {64, 37}) {
+      const Layout layout({0, 1}, device().weight_tiling(types.a, types.b, types.c, k));
+      const auto maps = storage_of(layout, {k, 150}).axes;
+      for (const int64_t m : {1, 9, 70}) {
+        Contraction product = matrix_product(types, m, 150, k);
+        product.k[0].b = maps[0];
+        product.n[0].b = maps[1];
+        Trial trial(product, Values::whole, {}, random);
+        ASSERT_TRUE(check_all(trial));
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Expressions, testing::ValuesIn(tested_devices()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace meshmul::test
