@@ -101,7 +101,7 @@ bool should_pack_a(const KernelInfo& kernel, const Problem& p) {
 bool should_pack_b(const KernelInfo& kernel, const Problem& p) {
   const int64_t step = std::abs(p.b.rows.stride());
   if (p.m <= kernel.rows || kernel.interleave > 1) return false;
-  if (widens(kernel) && p.m > 4 * kernel.rows) return true;  // once, and not for every strip
+  if (widens(kernel) && p.m > 2 * kernel.rows) return true;  // once, and not for every strip
   if (step == int64_t{kernel.panel} * p.b.size()) return false;
   return p.k * step > hardware().l1;
 }
@@ -129,6 +129,11 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
     depth = p.m == 1 ? 8 : 16;
     b_bytes = depth * cpu.l2 / 4 / p.m;
     slices = std::clamp<int64_t>(p.k / 128, 1, 8);  // so that threads need not shorten the rows
+  } else if (!s.pack_b && !p.b.columns.is_linear() && p.m > kernel.rows && p.m <= 256 &&
+             (p.m > 32 || !is_in_memory(p.b, p.k * p.n))) {
+    // B lies in panels, each of which is one stream; and all of A's rows stay in cache.
+    depth = (cpu.l2 >= 1 << 20 ? 4096 : 2048) / word;
+    b_bytes = cpu.l2 / 5;
   } else if (s.copy_b && p.m <= 32 && cpu.costly_prefetch && is_in_memory(p.b, p.k * p.n)) {
     // Longer rows leave more of the fetching to the hardware.
     depth = p.m <= 2 * kernel.rows ? 32 : 128;
@@ -222,7 +227,7 @@ void estimate(Schedule& s, const Problem& p) {
   s.b_cycles =
       s.pack_b
           ? copy_cycles(p.b.run(p.b.columns, p.n), p.b.run(p.b.rows, p.k), p.b.size()) * p.parts() +
-                reading
+                reading + (has_type(p.b, kernel.b_type) ? 0 : 0.25)
       : s.copy_b ? reading
                  : 0;
   const double c_cycles = s.stage_c
