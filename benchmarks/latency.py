@@ -1,4 +1,4 @@
-"""The fixed costs of a call, of compiling, and of sharding. Each is the median of shuffled rounds."""
+"""The fixed costs of a call, of compiling, and of sharding. Medians of shuffled rounds."""
 
 import random
 import statistics
@@ -27,7 +27,7 @@ def mlp(x: Any, w1: Any, b1: Any, w2: Any, b2: Any) -> Any:
 
 
 def import_seconds() -> float:
-    script = "import numpy, time; t = time.perf_counter(); import meshmul; print(time.perf_counter() - t)"
+    script = "from time import time; import numpy; t = time(); import meshmul; print(time() - t)"
     return float(subprocess.check_output([sys.executable, "-c", script]))
 
 
@@ -62,9 +62,8 @@ def main() -> None:
         },
         10,
     )
-    print(
-        f"{'import, after NumPy':44}{statistics.median(import_seconds() for _ in range(7)) * 1e3:10.2f} ms"
-    )
+    seconds = statistics.median(import_seconds() for _ in range(7))
+    print(f"{'import, after NumPy':44}{seconds * 1e3:10.2f} ms")
 
 
 if __name__ == "__main__":

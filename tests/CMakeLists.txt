@@ -10,7 +10,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
 add_executable(meshmul_tests ${sources} ${PROJECT_SOURCE_DIR}/src/blas/gemm.cpp)
 target_include_directories(meshmul_tests PRIVATE .)
 target_compile_options(meshmul_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-target_link_libraries(meshmul_tests PRIVATE ${MESHMUL_ENGINE_LAYERS} meshmul_backends_reference
+target_link_libraries(meshmul_tests PRIVATE ${MESHMUL_ENGINE_LAYERS}
                       GTest::gtest_main Threads::Threads)
 add_test(NAME meshmul_tests COMMAND meshmul_tests)
 
@@ -34,12 +34,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_CXX_FLAGS MATCHES
 endif()
 
 if(MESHMUL_BUILD_FUZZERS)
-  foreach(layer meshmul_contraction meshmul_layout meshmul_cli)
+  foreach(layer meshmul_contraction meshmul_layout meshmul_io)
     target_compile_options(${layer} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
   foreach(name einsum npy shapes)
-    add_executable(${name}_fuzzer fuzz/${name}_fuzzer.cpp
-      "$<FILTER:$<TARGET_OBJECTS:meshmul_cli>,INCLUDE,/(npy|files|csv|shapes)\\.cpp>")
+    add_executable(${name}_fuzzer fuzz/${name}_fuzzer.cpp ../src/cli/npy.cpp ../src/cli/shapes.cpp)
+    target_compile_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
     target_link_libraries(${name}_fuzzer PRIVATE ${MESHMUL_ENGINE_LAYERS}
                           meshmul_command_dependencies -fsanitize=fuzzer)
   endforeach()

@@ -21,6 +21,11 @@ hypothesis.settings.load_profile("seeded")
 meshmul.set_cpu_devices(8)
 
 
+@pytest.fixture(autouse=True)
+def own_tuning_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("MESHMUL_CACHE_DIR", str(tmp_path / "cache"))
+
+
 @pytest.fixture(scope="session")
 def repository():
     return Path(__file__).parent.parent
@@ -51,7 +56,7 @@ def command(prefix, tmp_path):
             capture_output=True,
             text=True,
             cwd=tmp_path,
-            env={**os.environ, "MESHMUL_CACHE_DIR": str(tmp_path / "cache"), **environment},
+            env=os.environ | environment,
             timeout=300,
         )
         assert done.returncode == status, done.stdout + done.stderr

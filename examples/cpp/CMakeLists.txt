@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(meshmul_example LANGUAGES CXX)
+project(meshmul_examples LANGUAGES CXX)
 
 find_package(meshmul REQUIRED)
-add_executable(products products.cpp)
-target_link_libraries(products PRIVATE meshmul::meshmul)
+foreach(example products inference training)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE meshmul::meshmul)
+endforeach()

@@ -42,6 +42,7 @@ struct MESHMUL_API Problem {
 struct Arrays {
   ConstView lhs, rhs;
   View out;
+  std::shared_ptr<const void> owner;  ///< keeps their memory alive
 };
 
 /// Makes a problem's arrays when they are first asked for, and checks what was written to them.
@@ -88,13 +89,20 @@ struct Kernel {
 /// Sets a call up, outside the timing. An empty call means that the problem is not supported.
 using Prepare = std::function<std::function<void()>(const Problem&, const Arrays&)>;
 
-/// A kernel that runs in this process.
+/// A kernel that runs in this process. `collect`, if given, brings the last call's result into
+/// `out`, outside the timing.
 MESHMUL_API Kernel local_kernel(std::string name, std::string group, std::string kind,
-                                Prepare prepare);
+                                Prepare prepare, std::function<void()> collect = {});
 
 /// `meshmul`, the product as users call it; then, in the group `autokernel`, each usable entry of
 /// the kernel table.
 MESHMUL_API std::vector<Kernel> builtin_kernels();
+
+/// The named kernels and groups, and every reference; or with neither, all but the groups
+/// `autokernel` and `cblas`. Throws ValueError for an unknown name, listing the near matches.
+MESHMUL_API std::vector<Kernel> choose_kernels(const std::vector<Kernel>& known,
+                                               const std::vector<std::string>& names,
+                                               const std::vector<std::string>& groups);
 
 struct Settings {
   int warmup = 5;  ///< calls before the first round
@@ -107,6 +115,13 @@ struct Settings {
   std::uint64_t seed = 42;
   /// Called between timings with the share that is done. Returning false abandons the problem.
   std::function<bool(double)> progress = {};
+  /// The kernel that ratios are taken against, in place of the fastest reference.
+  std::string baseline = {};
+  /// In flop/s, in place of the measured one.
+  std::optional<double> peak = std::nullopt;
+
+  /// For each kernel on a large problem.
+  double calls() const { return warmup + 2 + static_cast<double>(rounds) * iters; }
 };
 
 /// A figure with a 95% confidence interval; or, for times, with the quartiles.
@@ -127,6 +142,8 @@ struct MESHMUL_API Row {
 
   /// The median round, and the quartiles.
   Estimate seconds() const;
+  /// Half the interquartile range, as a share of the median.
+  double spread() const;
   double flops_per_second() const;
 };
 
@@ -137,5 +154,44 @@ MESHMUL_API std::vector<Row> race(const std::vector<Kernel>& kernels, const Prob
 
 /// Throws as `race` would for this problem, with `copies` of its arrays in memory at once.
 MESHMUL_API void check_fits(const Problem& problem, int copies = 1);
+
+/// A rough time for one call.
+MESHMUL_API double estimate_seconds(const Problem& problem);
+
+/// Removes the problems that would not fit in memory, or whose `calls` would overrun the budget,
+/// though never the first for time alone. Returns a line about each.
+MESHMUL_API std::vector<std::string> keep_within(std::vector<Problem>& problems, double calls,
+                                                 double budget_seconds, int copies = 1);
+
+struct Peak {
+  DType dtype;
+  double flops_per_second;
+  std::string source;
+};
+
+struct MESHMUL_API Report {
+  std::vector<Row> rows;
+  std::vector<Peak> peaks;
+  /// Each rival's name and description.
+  std::vector<std::pair<std::string, std::string>> versions;
+  std::vector<std::string> notes;
+  std::string baseline;
+
+  /// Null if there is none.
+  const Peak* peak_for(DType dtype) const;
+  /// Measures the peak again and keeps the best, since a machine's speed drifts; unless it is
+  /// given.
+  void update_peak(DType dtype, std::optional<double> given = std::nullopt);
+
+  bool all_right() const;
+  /// Tables of times, rates and ratios, and then the failures.
+  std::string to_text() const;
+  /// As JSON if the name ends in .json, else as CSV. Makes folders, and writes by rename.
+  void save(const std::string& path) const;
+};
+
+/// Adds a race on each problem to the report. If `progress` ends it, the finished ones stay.
+MESHMUL_API void race_all(Report& report, const std::vector<Kernel>& kernels,
+                          const std::vector<Problem>& problems, const Settings& settings = {});
 
 }  // namespace meshmul::bench

@@ -35,8 +35,8 @@ struct KernelDescription {
 /// Every kernel in this build, the widest instructions first.
 MESHMUL_API std::vector<KernelDescription> kernels();
 
-/// Measures the best rate, in flop/s, at which `get_num_threads()` cores multiply and add f32 or
-/// f64 in registers. Takes about `seconds`. Throws TypeError for other types.
+/// Measures the best rate, in flop/s, at which `get_num_threads()` cores multiply and add in
+/// registers, with the instructions that a large product of this type gets. Takes about `seconds`.
 MESHMUL_API double measure_cpu_peak(DType type, double seconds = 0.2);
 
 }  // namespace meshmul

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "meshmul/array.hpp"
+#include "meshmul/bench.hpp"
 #include "meshmul/device.hpp"
 #include "meshmul/dtype.hpp"
 #include "meshmul/error.hpp"
@@ -10,5 +11,6 @@
 #include "meshmul/operations.hpp"
 #include "meshmul/options.hpp"
 #include "meshmul/products.hpp"
+#include "meshmul/tools.hpp"
 #include "meshmul/transformations.hpp"
 #include "meshmul/view.hpp"

@@ -45,6 +45,7 @@ from meshmul._core import (
     zeros,
 )
 from meshmul._jit import compute_on, jit, pmap
+from meshmul._tools import bench, tune
 from meshmul._transformations import grad, value_and_grad, vjp, vmap
 from meshmul._trees import device_put, with_sharding_constraint
 
@@ -62,6 +63,7 @@ __all__ = [
     "SingleDeviceSharding",
     "__version__",
     "arange",
+    "bench",
     "broadcast_to",
     "compute_on",
     "cos",
@@ -94,6 +96,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "transpose",
+    "tune",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -10,7 +10,7 @@ Structure = tuple[Any, ...]
 
 
 def spread(prefix: Any, tree: Any, name: str) -> list[Any]:
-    """For each leaf of `tree`, the leaf of `prefix` at it or above it. None is a leaf of a prefix."""
+    """For each leaf of `tree`, the leaf of `prefix` at it or above it, which may be None."""
     if isinstance(prefix, dict):
         if isinstance(tree, dict) and prefix.keys() == tree.keys():
             keys = _flatten(tree)[1][1]
@@ -44,8 +44,8 @@ def device_put(x: Any, target: Any = None) -> Any:
     """Copies an array to a device, a sharding or a format, which commits it there.
 
     Without a target, it goes to the first of `devices()`, uncommitted. Without a layout, an Array
-    keeps its own. A dict, or a tuple or list that holds arrays, is placed leaf by leaf, and `target`
-    may then be such a tree too.
+    keeps its own. A dict, or a tuple or list that holds arrays, is placed leaf by leaf, and
+    `target` may then be such a tree too.
     """
     if _is_tree(x):
         return map_with_prefix(_core._device_put, x, target, "target")
@@ -53,7 +53,7 @@ def device_put(x: Any, target: Any = None) -> Any:
 
 
 def with_sharding_constraint(x: Any, format: Any) -> Any:
-    """In a traced function, fixes a value's sharding or format, as `device_put` does outside one."""
+    """Fixes a traced value's sharding or format, as `device_put` does for an array."""
     return map_with_prefix(_core._constrain, x, format, "format")
 
 

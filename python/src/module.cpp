@@ -38,4 +38,5 @@ NB_MODULE(_core, module) {
   add_products(module);
   add_operations(module);
   add_programs(module);
+  add_tools(module);
 }

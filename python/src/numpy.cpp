@@ -96,12 +96,12 @@ nb::object native_numpy_copy(nb::handle values) {
       NPY_ARRAY_ENSURECOPY | NPY_ARRAY_ENSUREARRAY, nullptr));
 }
 
-nb::object numpy_over(const ConstView& view, nb::handle owner) {
+nb::object numpy_over(const ConstView& view, nb::handle owner, bool is_writable) {
   Dims strides = view.strides();
   for (std::int64_t& stride : strides) stride *= itemsize(view.dtype());
-  nb::object array = checked(PyArray_NewFromDescr(&PyArray_Type, new_descriptor(view.dtype()),
-                                                  view.ndim(), view.shape().data(), strides.data(),
-                                                  const_cast<void*>(view.data()), 0, nullptr));
+  nb::object array = checked(PyArray_NewFromDescr(
+      &PyArray_Type, new_descriptor(view.dtype()), view.ndim(), view.shape().data(), strides.data(),
+      const_cast<void*>(view.data()), is_writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
   if (PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()) < 0) throw nb::python_error();
   return array;
 }

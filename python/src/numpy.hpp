@@ -24,7 +24,7 @@ std::optional<ConstView> view_of_numpy(nb::handle array);
 /// A NumPy array that can be viewed, with the values of anything that numpy.asarray takes.
 nb::object native_numpy_copy(nb::handle values);
 
-/// A read-only NumPy array over the view, which keeps `owner` alive.
-nb::object numpy_over(const ConstView& view, nb::handle owner);
+/// A NumPy array over the view, which keeps `owner` alive.
+nb::object numpy_over(const ConstView& view, nb::handle owner, bool is_writable = false);
 
 }  // namespace meshmul::python

@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "graph/operations.hpp"
 #include "meshmul/error.hpp"
+#include "tune/cache.hpp"
 
 namespace meshmul {
 
@@ -106,7 +107,7 @@ Arrays run_now(std::span<const Operand> operands, const Build& build) {
   }
   graph.on_host = computes_on_host();
   graph.outputs = build(graph, graph.parameters);
-  key.push_back(-1);
+  key.push_back(-1 - tune::generation());
   append(key, graph);
 
   static auto* const programs = new Cache<std::shared_ptr<const Executable>>(1024);

@@ -103,8 +103,6 @@ std::vector<KernelDescription> kernels() {
 }
 
 double measure_cpu_peak(DType type, double seconds) {
-  if (type != DType::f32 && type != DType::f64)
-    throw TypeError(concat("peaks are measured for f32 and f64, not ", type));
   return cpu::measure_peak(cpu::active_sets(), type, cpu::thread_count(), seconds);
 }
 

@@ -9,6 +9,7 @@
 #include "base/per_thread.hpp"
 #include "base/text.hpp"
 #include "meshmul/error.hpp"
+#include "tune/cache.hpp"
 
 namespace meshmul {
 namespace {
@@ -72,7 +73,8 @@ class PlanCache {
                                 int64_t(request.scaled), int64_t(request.out != nullptr)}) {
       flags = flags << 5 | field;
     }
-    key_.assign({flags, options.blocksize_m, options.blocksize_k, options.blocksize_n});
+    key_.assign(
+        {flags, tune::generation(), options.blocksize_m, options.blocksize_k, options.blocksize_n});
     for (const Operand operand : request.operands) {
       if (const ConstView* view = view_of(operand)) {
         add(*view);

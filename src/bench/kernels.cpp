@@ -1,5 +1,7 @@
 // Kernels that run in this process.
 #include <algorithm>
+#include <ctime>
+#include <thread>
 
 #include "api/platforms.hpp"
 #include "bench/problem.hpp"
@@ -26,11 +28,13 @@ class CacheFlusher {
 
 class LocalTrial final : public Trial {
  public:
-  LocalTrial(Data& data, std::function<void()> call) : data_(data), call_(std::move(call)) {}
+  LocalTrial(Data& data, std::function<void()> call, std::function<void()> collect, bool is_ours)
+      : data_(data), call_(std::move(call)), collect_(std::move(collect)), is_ours_(is_ours) {}
 
   double checked_call() override {
     data_.spoil_result();
     const double seconds = measure::seconds_of(call_);
+    if (collect_) collect_();
     if (const auto fault = data_.check_result()) throw Error(*fault);
     return seconds;
   }
@@ -49,9 +53,22 @@ class LocalTrial final : public Trial {
     return seconds;
   }
 
+  /// Another library's idle threads may spin for a long while, and would take a core from the next.
+  void rest() override {
+    constexpr auto pause = std::chrono::milliseconds(2);
+    for (int i = 0; i < 250 && !is_ours_; ++i) {
+      const std::clock_t before = std::clock();
+      std::this_thread::sleep_for(pause);
+      if (std::chrono::duration<double>(static_cast<double>(std::clock() - before) /
+                                        CLOCKS_PER_SEC) < pause / 4.0)
+        return;
+    }
+  }
+
  private:
   Data& data_;
-  std::function<void()> call_;
+  std::function<void()> call_, collect_;
+  bool is_ours_;
   CacheFlusher flusher_;
 };
 
@@ -78,11 +95,15 @@ std::function<void()> prepare_table_entry(const std::string& name, const Problem
 
 }  // namespace
 
-Kernel local_kernel(std::string name, std::string group, std::string kind, Prepare prepare) {
+Kernel local_kernel(std::string name, std::string group, std::string kind, Prepare prepare,
+                    std::function<void()> collect) {
+  const bool is_ours = kind == "meshmul";
   return {std::move(name), std::move(group), std::move(kind),
-          [prepare = std::move(prepare)](Data& data) -> std::unique_ptr<Trial> {
+          [prepare = std::move(prepare), collect = std::move(collect),
+           is_ours](Data& data) -> std::unique_ptr<Trial> {
             std::function<void()> call = prepare(data.problem(), data.arrays());
-            return call ? std::make_unique<LocalTrial>(data, std::move(call)) : nullptr;
+            return call ? std::make_unique<LocalTrial>(data, std::move(call), collect, is_ours)
+                        : nullptr;
           }};
 }
 

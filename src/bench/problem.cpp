@@ -142,7 +142,9 @@ const Arrays& Data::arrays() {
   const View rhs = state_->allocate(state_->geometry.rhs);
   for (const View& operand : {lhs, rhs})
     random.fill(operand.data(), operand.dtype(), operand.size());
-  return state_->arrays.emplace(Arrays{lhs, rhs, state_->allocate(state_->geometry.out)});
+  const View out = state_->allocate(state_->geometry.out);
+  return state_->arrays.emplace(
+      Arrays{lhs, rhs, out, std::make_shared<decltype(state_->buffers)>(state_->buffers)});
 }
 
 void Data::spoil_result() {

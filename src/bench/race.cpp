@@ -56,10 +56,10 @@ struct Runner {
   }
 };
 
-void add_ratios(std::vector<Row>& rows) {
+void add_ratios(std::vector<Row>& rows, const std::string& baseline) {
   const Row* best = nullptr;
   for (const Row& row : rows) {
-    if (row.kind == "reference" && !row.failure &&
+    if ((baseline.empty() ? row.kind == "reference" : row.name == baseline) && !row.failure &&
         (best == nullptr || row.seconds().value < best->seconds().value))
       best = &row;
   }
@@ -87,6 +87,11 @@ Estimate Row::seconds() const {
   if (samples.empty()) return {NAN, NAN, NAN};
   return {measure::median(samples), measure::quantile(samples, 0.25),
           measure::quantile(samples, 0.75)};
+}
+
+double Row::spread() const {
+  const Estimate time = seconds();
+  return (time.high - time.low) / 2 / time.value;
 }
 
 double Row::flops_per_second() const { return problem.flops() / seconds().value; }
@@ -129,8 +134,27 @@ std::vector<Row> race(const std::vector<Kernel>& kernels, const Problem& problem
 
   std::vector<Row> rows;
   for (Runner& runner : runners) rows.push_back(std::move(runner.row));
-  add_ratios(rows);
+  add_ratios(rows, settings.baseline);
   return rows;
+}
+
+void race_all(Report& report, const std::vector<Kernel>& kernels,
+              const std::vector<Problem>& problems, const Settings& settings) {
+  check_settings(settings);
+  if (!settings.baseline.empty()) choose_kernels(kernels, {settings.baseline}, {});
+  for (const Problem& problem : problems) check_fits(problem);
+  report.baseline = settings.baseline;
+  bool goes_on = true;
+  for (size_t i = 0; i < problems.size() && goes_on; ++i) {
+    Settings each = settings;
+    each.progress = [&](double share) {
+      return goes_on =
+                 !settings.progress || settings.progress((static_cast<double>(i) + share) /
+                                                         static_cast<double>(problems.size()));
+    };
+    for (Row& row : race(kernels, problems[i], each)) report.rows.push_back(std::move(row));
+    report.update_peak(problems[i].dtype, settings.peak);
+  }
 }
 
 }  // namespace meshmul::bench

@@ -46,11 +46,12 @@ Function* BlasLibrary::find(const std::string& name) const {
 BlasLibrary::BlasLibrary(const std::string& path)
     : handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
   if (handle_ == nullptr) throw ValueError(dlerror());
-  for (const char* routine : {"cblas_sgemm", "cblas_dgemm", "sgemm_", "dgemm_", "dnnl_sgemm"}) {
+  for (const char* routine : {"cblas_sgemm", "cblas_dgemm", "sgemm_", "dgemm_", "dnnl_sgemm",
+                              "matmul_f32", "matmul_f64"}) {
     if (find<void()>(routine) != nullptr) return;
   }
   throw ValueError(
-      fmt::format("{} has no cblas_sgemm, sgemm_ or dnnl_sgemm with 32-bit integers", path));
+      fmt::format("{} has none of cblas_sgemm, sgemm_, dnnl_sgemm and matmul_f32", path));
 }
 
 LibraryIdentity BlasLibrary::identify() const {
@@ -81,7 +82,8 @@ LibraryIdentity BlasLibrary::identify() const {
     } version{};
     mkl(&version);
     identity.version = fmt::format("MKL {}.{}", version.numbers[0], version.numbers[2]);
-    identity.kernel = version.texts[2] != nullptr ? version.texts[2] : "unknown";
+    const std::string isa = isa_of(version.texts[2] != nullptr ? version.texts[2] : "");
+    identity.kernel = isa == "portable" ? "SSE or AVX" : isa.empty() ? "unknown" : isa;
   } else if (find<int()>("meshmul_get_num_threads") != nullptr) {
     identity.version = fmt::format("meshmul {}", meshmul::version());
     identity.kernel = cpu_info().isa;
@@ -118,6 +120,11 @@ std::function<void(const T*, const T*, T*)> BlasLibrary::gemm(char letter,
       call(row_major, trans_a == 'T' ? transposed : plain, trans_b == 'T' ? transposed : plain, m,
            n, k, factor(one), a, lda, b, ldb, factor(zero), c, n);
     };
+  }
+  if (auto* call = find<void(const T*, const T*, T*, int64_t, int64_t, int64_t)>(
+          fmt::format("matmul_{}", name(dtype_of<T>)))) {
+    if (problem.trans_a || problem.trans_b) return {};
+    return [=](const T* a, const T* b, T* c) { call(a, b, c, m, n, k); };
   }
   using Int = const int*;
   if (auto* call =

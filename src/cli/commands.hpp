@@ -17,6 +17,12 @@ struct Exit {
 void add_info(CLI::App& app);
 void add_kernels(CLI::App& app);
 void add_bench(CLI::App& app);
+void add_sweep(CLI::App& app);
+void add_mfu(CLI::App& app);
+void add_tune(CLI::App& app);
+void add_check(CLI::App& app);
+void add_compare(CLI::App& app);
+void add_plot(CLI::App& app);
 void add_einsum(CLI::App& app);
 
 /// Adds --device and --threads, which take effect as they are parsed.

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
 #include "cli/commands.hpp"
-#include "cli/table.hpp"
+#include "io/table.hpp"
 #include "meshmul/meshmul.hpp"
 
 namespace meshmul::cli {
@@ -23,14 +23,16 @@ void print_info() {
   fmt::print("meshmul {}\n\n", version());
   for (const Device& device : devices("cpu"))
     fmt::print("{}:{}  {}\n", device.platform(), device.id(), device.device_kind());
-  print_table({{"  threads", std::to_string(threads)},
-               {"  instructions", cpu.isa == cpu.best_isa
-                                      ? cpu.isa
-                                      : fmt::format("{} (set by MESHMUL_ISA; the CPU has {})",
-                                                    cpu.isa, cpu.best_isa)},
-               {"  caches", fmt::format("L1 {} KiB, L2 {} KiB, L3 {} KiB", cpu.l1 >> 10,
-                                        cpu.l2 >> 10, cpu.l3 >> 10)}},
-              2);
+  fmt::print(
+      "{}",
+      format_table({{"  threads", std::to_string(threads)},
+                    {"  instructions", cpu.isa == cpu.best_isa
+                                           ? cpu.isa
+                                           : fmt::format("{} (set by MESHMUL_ISA; the CPU has {})",
+                                                         cpu.isa, cpu.best_isa)},
+                    {"  caches", fmt::format("L1 {} KiB, L2 {} KiB, L3 {} KiB", cpu.l1 >> 10,
+                                             cpu.l2 >> 10, cpu.l3 >> 10)}},
+                   2));
   fmt::print("\n");
   std::vector<Cells> rows = {
       {"operands", "result", "kernel for a large product", "measured peak, GFLOP/s"}};
@@ -43,9 +45,9 @@ void print_info() {
                                      {c64, c64},
                                      {c128, c128}}) {
     rows.push_back({std::string(name(type)), std::string(name(result)), kernel_for(type, result),
-                    type == f32 || type == f64 ? significant(measure_cpu_peak(type) / 1e9) : ""});
+                    significant(measure_cpu_peak(type, 0.1) / 1e9)});
   }
-  print_table(rows, 3);
+  fmt::print("{}", format_table(rows, 3));
 }
 
 void print_kernels() {
@@ -59,7 +61,7 @@ void print_kernels() {
          kernel.has_run_on_hardware ? "tested on hardware"
                                     : "never run on hardware; tested by emulation"});
   }
-  print_table(rows, rows[0].size());
+  fmt::print("{}", format_table(rows, rows[0].size()));
 }
 
 }  // namespace

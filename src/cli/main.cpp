@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <csignal>
 #include <cstdio>
 
 #include "cli/commands.hpp"
@@ -21,9 +22,12 @@ namespace {
 int run(int argc, char** argv) {
   if (argc == 3 && std::string_view(argv[1]) == worker_argument) return serve_library(argv[2]);
 
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on file sizes is an error like any other
   CLI::App app("Matrix products and tensor contractions, and benchmarks of them.", "meshmul");
   app.set_version_flag("--version", std::string(version()));
-  for (const auto add : {add_info, add_kernels, add_bench, add_einsum}) add(app);
+  for (const auto add : {add_info, add_kernels, add_bench, add_sweep, add_mfu, add_tune, add_check,
+                         add_einsum, add_compare, add_plot})
+    add(app);
   app.require_subcommand(0, 1);
   try {
     app.parse(argc, argv);

@@ -12,7 +12,7 @@
 
 #include "base/dtypes.hpp"
 #include "base/text.hpp"
-#include "cli/files.hpp"
+#include "io/files.hpp"
 #include "meshmul/error.hpp"
 
 namespace meshmul::cli {

@@ -24,7 +24,12 @@ Progress::Progress() : on_terminal_(isatty(STDERR_FILENO) != 0) {
 
 Progress::~Progress() {
   std::signal(SIGINT, SIG_DFL);
+  hide();
+}
+
+void Progress::hide() {
   if (on_terminal_) std::fputs("\r\033[K", stderr);
+  shown_.clear();
 }
 
 bool Progress::show(double share, const std::string& activity) {

@@ -15,6 +15,8 @@ class Progress {
 
   /// Returns false once the user has asked to stop.
   bool show(double share, const std::string& activity);
+  /// Clears the bar, so that a line can be printed.
+  void hide();
   static bool interrupted();
 
  private:

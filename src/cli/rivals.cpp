@@ -85,36 +85,64 @@ std::vector<Library> start_system_rivals(const Environment& environment) {
   return found;
 }
 
+template <class Start>
+std::vector<Library> start_each(const char* flag, const std::vector<std::string>& given,
+                                const Start& start) {
+  std::vector<Library> libraries;
+  for (const std::string& text : given) {
+    const size_t equals = text.find('=', 1);
+    if (equals == std::string::npos || equals + 1 == text.size())
+      throw ValueError(concat(flag, " takes NAME=PATH, not ", in_quotes(text)));
+    const std::string path = text.substr(equals + 1);
+    try {
+      libraries.push_back(
+          start(text.substr(0, equals),
+                std::filesystem::exists(path) ? std::filesystem::absolute(path).string() : path));
+    } catch (const Error& error) {
+      throw ValueError(fmt::format("{} {}: {}", flag, text, error.what()));
+    }
+  }
+  return libraries;
+}
+
 }  // namespace
 
 std::vector<Library> start_rivals(const RivalOptions& options) {
   Environment environment = with_our_threads();
   if (!options.keep_environment) lift_handicaps(environment);
   if (options.given.empty()) return start_system_rivals(environment);
-  std::vector<Library> rivals;
-  for (const std::string& text : options.given) {
-    const size_t equals = text.find('=');
-    if (equals == 0 || equals == std::string::npos || equals + 1 == text.size()) {
-      throw ValueError(concat("--blas takes NAME=PATH, not ", in_quotes(text)));
-    }
-    const std::string path = text.substr(equals + 1);
-    try {
-      rivals.push_back(start_rival(
-          text.substr(0, equals),
-          std::filesystem::exists(path) ? std::filesystem::absolute(path).string() : path,
-          environment));
-    } catch (const Error& error) {
-      throw ValueError(fmt::format("--blas {}: {}", text, error.what()));
-    }
-  }
-  return rivals;
+  return start_each("--blas", options.given, [&](const std::string& name, const std::string& path) {
+    return start_rival(name, path, environment);
+  });
 }
 
-Library start_own_blas() {
-  Dl_info engine{};
-  dladdr(version().data(), &engine);
-  const auto path = std::filesystem::path(engine.dli_fname).replace_filename("libmeshmul_blas.so");
-  return start_library({"meshmul_blas", "cblas", "meshmul", {}}, path, with_our_threads());
+std::vector<Library> start_custom_libraries(const std::vector<std::string>& given) {
+  return start_each("--library", given, [](const std::string& name, const std::string& path) {
+    return start_library({name, "custom", "custom", {}}, path, with_our_threads());
+  });
+}
+
+bench::Kernel own_blas() {
+  bench::Kernel kernel = {"meshmul_blas", "cblas", "meshmul", {}};
+  kernel.start = [names = kernel,
+                  started = std::make_shared<std::optional<Library>>()](bench::Data& data) {
+    Dl_info engine{};
+    dladdr(version().data(), &engine);
+    if (!*started)
+      *started = start_library(
+          names, std::filesystem::path(engine.dli_fname).replace_filename("libmeshmul_blas.so"),
+          with_our_threads());
+    return (*started)->kernel.start(data);
+  };
+  return kernel;
+}
+
+void add_rival_options(CLI::App& command, RivalOptions& options, bool& skips_references) {
+  command.add_option("--blas", options.given,
+                     "A reference library, as NAME=PATH (default: those on the system)");
+  command.add_flag("--skip-reference", skips_references, "Race no reference library");
+  command.add_flag("--keep-environment", options.keep_environment,
+                   "Keep variables that hold a reference to narrower instructions");
 }
 
 }  // namespace meshmul::cli

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cli/commands.hpp"
 #include "cli/worker.hpp"
 
 namespace meshmul::cli {
@@ -17,7 +18,12 @@ struct RivalOptions {
 /// Each rival has as many threads as we do. Warns about one whose kernel is narrower than ours.
 std::vector<Library> start_rivals(const RivalOptions& options);
 
-/// Our own BLAS library, raced as a rival would be.
-Library start_own_blas();
+/// The user's own kernels, each given as NAME=PATH.
+std::vector<Library> start_custom_libraries(const std::vector<std::string>& given);
+
+/// Our own BLAS library, raced as a rival would be. Its process starts when it is first needed.
+bench::Kernel own_blas();
+
+void add_rival_options(CLI::App& command, RivalOptions& options, bool& skips_references);
 
 }  // namespace meshmul::cli

@@ -6,7 +6,7 @@
 #include <regex>
 
 #include "base/text.hpp"
-#include "cli/csv.hpp"
+#include "io/csv.hpp"
 #include "meshmul/error.hpp"
 
 namespace meshmul::cli {
@@ -16,40 +16,6 @@ using bench::Problem;
 using std::int64_t;
 
 constexpr size_t max_cell_bytes = 1000;
-
-/// Lower-case letters and digits alone, so that "Trans A" is "trans_a".
-std::string simplified(std::string_view text) {
-  std::string simple;
-  for (const unsigned char letter : text) {
-    if (std::isalnum(letter) != 0) simple += static_cast<char>(std::tolower(letter));
-  }
-  return simple;
-}
-
-/// Also as a spreadsheet shows one: "4,096", "4.096", "4 096" or "4096.00".
-int64_t parse_count(const std::string& text, std::string_view what) {
-  static const std::regex grouped(
-      "\\+?([1-9][0-9]{0,2}((,|\\.| |'|\xc2\xa0|\xe2\x80\xaf)[0-9]{3})+|[0-9]+)([.,]00?)?");
-  std::smatch match;
-  std::string digits;
-  if (text.size() < 40 && std::regex_match(text, match, grouped)) digits = simplified(match.str(1));
-  int64_t value = 0;
-  std::from_chars(digits.data(), digits.data() + digits.size(), value);
-  if (value < 1)
-    throw ValueError(concat(what, " must be a whole number from 1 to 2^63, not ", in_quotes(text)));
-  return value;
-}
-
-bool parse_flag(const std::string& text, std::string_view what) {
-  const std::string word = simplified(text);
-  const auto is_among = [&](std::initializer_list<std::string_view> words) {
-    return std::find(words.begin(), words.end(), word) != words.end();
-  };
-  if (text == "1.0" || text == "1,0" || is_among({"1", "t", "true", "y", "yes"})) return true;
-  if (is_among({"0", "00", "n", "f", "false", "no"})) return false;
-  throw ValueError(
-      concat(what, " must be 0 or 1, N or T, or false or true, not ", in_quotes(text)));
-}
 
 Problem parse_einsum(const std::string& spec, const std::string& sizes) {
   static const std::regex assignment("([A-Za-z]) *[=:] *([^ ,;]*)");
@@ -117,6 +83,38 @@ class Header {
 };
 
 }  // namespace
+
+std::string simplified(std::string_view text) {
+  std::string simple;
+  for (const unsigned char letter : text) {
+    if (std::isalnum(letter) != 0) simple += static_cast<char>(std::tolower(letter));
+  }
+  return simple;
+}
+
+int64_t parse_count(const std::string& text, std::string_view what) {
+  static const std::regex grouped(
+      "\\+?([1-9][0-9]{0,2}((,|\\.| |'|\xc2\xa0|\xe2\x80\xaf)[0-9]{3})+|[0-9]+)([.,]00?)?");
+  std::smatch match;
+  std::string digits;
+  if (text.size() < 40 && std::regex_match(text, match, grouped)) digits = simplified(match.str(1));
+  int64_t value = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  if (value < 1)
+    throw ValueError(concat(what, " must be a whole number from 1 to 2^63, not ", in_quotes(text)));
+  return value;
+}
+
+bool parse_flag(const std::string& text, std::string_view what) {
+  const std::string word = simplified(text);
+  const auto is_among = [&](std::initializer_list<std::string_view> words) {
+    return std::find(words.begin(), words.end(), word) != words.end();
+  };
+  if (text == "1.0" || text == "1,0" || is_among({"1", "t", "true", "y", "yes"})) return true;
+  if (text.empty() || is_among({"0", "00", "n", "f", "false", "no"})) return false;
+  throw ValueError(
+      concat(what, " must be 0 or 1, N or T, or false or true, not ", in_quotes(text)));
+}
 
 Problem parse_size(std::string_view text, const Problem& defaults) {
   std::vector<int64_t> sides;

@@ -8,6 +8,13 @@
 
 namespace meshmul::cli {
 
+/// Lower-case letters and digits alone, so that "Trans A" is "trans_a".
+std::string simplified(std::string_view text);
+
+/// A positive number, also as a spreadsheet shows one: "4,096", "4.096", "4 096" or "4096.00".
+std::int64_t parse_count(const std::string& text, std::string_view what);
+bool parse_flag(const std::string& text, std::string_view what);
+
 /// Reads "N" or "MxNxK". Everything else comes from `defaults`.
 bench::Problem parse_size(std::string_view text, const bench::Problem& defaults);
 

@@ -7,6 +7,7 @@
 #include "compile/passes.hpp"
 #include "compile/plan.hpp"
 #include "contraction/labelled.hpp"
+#include "tune/cache.hpp"
 
 namespace meshmul::compile {
 namespace {
@@ -224,7 +225,7 @@ class Lowering {
       const DeviceOperation operation = operation_at(group, position, launch.may_overwrite);
       backend::Device& device = backend_of(mesh.devices()[position]);
       if (operation != previous || &device != &backend_of(mesh.devices()[0]))
-        kernel = device.prepare_any(operation);
+        kernel = tune::prepare(device, operation);
       if (!previous) config = concat(kernel->config());
       previous = operation;
       launch.kernel = kernel;

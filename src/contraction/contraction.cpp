@@ -47,6 +47,29 @@ double Contraction::flops() const {
   return count;
 }
 
+std::string to_text(const Contraction& contraction) {
+  std::string text =
+      concat(contraction.a_type, contraction.conjugate_a ? "*" : "", " x ", contraction.b_type,
+             contraction.conjugate_b ? "*" : "", " -> ", contraction.product_type(),
+             contraction.precision == Precision::highest ? " highest" : "");
+  const auto strides = [](const IndexMap& map) {
+    std::string levels;
+    for (const auto level : map.levels()) levels += concat(level.stride, "/", level.period, ":");
+    return concat(levels, map.stride());
+  };
+  for (const auto& [name, group] : {std::pair{"batch", &contraction.batch},
+                                    {"m", &contraction.m},
+                                    {"n", &contraction.n},
+                                    {"k", &contraction.k}}) {
+    text += concat("; ", name);
+    for (const Index& index : *group)
+      if (index.extent != 1)
+        text += concat(" ", index.extent, "(", strides(index.a), ",", strides(index.b), ",",
+                       strides(index.c), ")");
+  }
+  return text;
+}
+
 std::string_view name(Op op) {
   constexpr std::array names = {"input",   "convert", "negate",   "conjugate", "relu",
                                 "gelu",    "erf",     "tanh",     "exp",       "sin",

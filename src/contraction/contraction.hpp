@@ -1,6 +1,7 @@
 // The operations that a device runs: a product, an elementwise map, and a maximum.
 #pragma once
 
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -50,6 +51,10 @@ struct Contraction {
 
   friend bool operator==(const Contraction&, const Contraction&) = default;
 };
+
+/// Its types and indices on one line, without its block sizes or epilogue. Tuning entries are
+/// stored under this text, so it never changes.
+std::string to_text(const Contraction& contraction);
 
 /// The type in which a product of these types keeps its sums.
 DType accumulator_type(DType operands, DType result);

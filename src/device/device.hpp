@@ -56,8 +56,9 @@ class Event {
 };
 
 struct Description {
-  std::string platform;  ///< "cpu"
-  std::string kind;      ///< the hardware's name
+  std::string platform;      ///< "cpu"
+  std::string kind;          ///< the hardware's name
+  std::string kernels = {};  ///< whatever else decides whether a tuned config carries over
 };
 
 class Device {

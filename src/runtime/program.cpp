@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "base/text.hpp"
+#include "tune/cache.hpp"
 
 namespace meshmul {
 namespace {
@@ -13,7 +14,7 @@ using Operation = std::variant<Contraction, Map>;
 constexpr std::uint8_t one = 1;
 
 std::unique_ptr<backend::Kernel> prepare(backend::Device& device, const Operation& operation) {
-  return std::visit([&](const auto& chosen) { return device.prepare(chosen); }, operation);
+  return std::visit([&](const auto& chosen) { return tune::prepare(device, chosen); }, operation);
 }
 
 /// Makes the operation write a dense array, and returns the copy from there to its former result.

@@ -6,6 +6,7 @@
 #include "backends/reference/reference_device.hpp"
 #include "base/dtypes.hpp"
 #include "base/text.hpp"
+#include "conformance/suite.hpp"
 #include "meshmul/error.hpp"
 #include "support/devices.hpp"
 
@@ -18,32 +19,12 @@ using Conformance = OnEveryDevice;
 constexpr Types singles = {f32, f32, f32};
 
 TEST_P(Conformance, RandomContractionsOnEveryCandidate) {
-  Random random(1);
   std::set<std::string> reached;
-  for (const Types types : type_combinations()) {
-    for (int i = 0; i < scaled(60); ++i) {
-      const Contraction contraction =
-          random_contraction(types, i % 4 == 3 ? 200'000 : 20'000, random);
-      const auto configs = configs_for(contraction);
-      if (configs.empty()) continue;
-      Trial trial(contraction, static_cast<Values>(i % 3), random_scaling(types.c, random), random);
-      for (backend::Config config : configs) {
-        reached.insert(config.kernel);
-        ASSERT_TRUE(trial.check(device(), *device().prepare(contraction, config)));
-        // Small blocks bring every loop's edges into a small problem.
-        for (auto& [name, value] : config.parameters) {
-          if (name.starts_with("block_") && random.below(3) > 0) value = 1 + random.below(40);
-          if (name == "slices") value = 1 + random.below(3) * random.below(2);
-        }
-        ASSERT_TRUE(trial.check(device(), *device().prepare(contraction, config)));
-      }
-    }
-    // Whatever the dice, these layouts suit every kernel.
-    for (const int transposes : {0, 2}) {
-      Trial trial(matrix_product(types, 7, 70, 37, transposes), Values::real, {}, random);
-      for (const auto& config : configs_for(trial.contraction)) reached.insert(config.kernel);
-      ASSERT_TRUE(check_all(trial));
-    }
+  const auto is_wanted = [](const std::string& name) { return GetParam().kernels.contains(name); };
+  for (const auto& [name, outcome] :
+       run_suite(device(), {.cases_per_type = scaled(60), .is_wanted = is_wanted})) {
+    reached.insert(name);
+    EXPECT_EQ(outcome.failure, std::nullopt);
   }
   reached.erase("empty");
   EXPECT_EQ(reached, GetParam().kernels);
@@ -59,6 +40,17 @@ TEST_P(Conformance, EdgesFlushAgainstAnInaccessiblePage) {
                   Values::whole, {}, random);
       ASSERT_TRUE(check_all(trial));
     }
+  }
+}
+
+TEST_P(Conformance, AShortLastBlockStopsAtThePage) {
+  Random random(9);
+  for (int transposes = 0; transposes < 8; ++transposes) {
+    Contraction contraction = matrix_product(singles, 17, 65, 17, transposes);
+    contraction.block_m = contraction.block_k = 16;
+    contraction.block_n = 64;
+    Trial trial(contraction, Values::whole, {}, random);
+    ASSERT_TRUE(check_all(trial));
   }
 }
 
@@ -117,7 +109,7 @@ TEST_P(Conformance, SameBitsAtEveryThreadCountAndAlignment) {
         for (const int threads : {2, 7}) {
           const ThreadCount several(threads);
           ASSERT_TRUE(moved.run(device(), *device().prepare(contraction, config)) == alone)
-              << concat(config, " on ", threads, " threads: ", describe(contraction));
+              << concat(config, " on ", threads, " threads: ", to_text(contraction));
         }
       }
     }
@@ -139,7 +131,7 @@ class KnownAnswer : public OnEveryDevice {
       for (const int64_t offset : trial.c.offsets()) {
         const auto got = reference::load(contraction.c_type, result.data(), offset).real();
         ASSERT_TRUE(std::isnan(answer) ? std::isnan(got) : got == answer)
-            << concat(config, " gave ", got, ", not ", answer, ": ", describe(contraction));
+            << concat(config, " gave ", got, ", not ", answer, ": ", to_text(contraction));
       }
     }
   }
@@ -238,7 +230,7 @@ TEST_P(Conformance, AConfigCarriesOverToOtherSizes) {
   Random random(7);
   Trial trial(matrix_product(singles, 33, 47, 126), Values::whole, {}, random);
   for (const backend::Config& config : configs_for(matrix_product(singles, 33, 47, 128))) {
-    EXPECT_TRUE(trial.check(device(), *device().prepare(trial.contraction, config)));
+    EXPECT_EQ(trial.fault_of(device(), *device().prepare(trial.contraction, config)), std::nullopt);
   }
   EXPECT_THROW(device().prepare(trial.contraction, {"no such kernel", {}}), ValueError);
 }
@@ -253,16 +245,16 @@ TEST_P(Conformance, CopiesConvertBetweenAllTypes) {
       layout.k.clear();
       Map map = {layout.m, from, to};
       map.indices.insert(map.indices.end(), layout.batch.begin(), layout.batch.end());
-      Storage source(from, {&map.indices}, &Index::a, true);
+      Memory source(from, {&map.indices}, &Index::a, true);
       source.fill(Values::special, random);
-      const Storage got(to, {&map.indices}, &Index::c, true);
-      const Storage expected(to, {&map.indices}, &Index::c, true);
+      const Memory got(to, {&map.indices}, &Index::c, true);
+      const Memory expected(to, {&map.indices}, &Index::c, true);
       device().prepare(map)->launch({.a = source.data(), .c = got.data()});
       oracle.prepare(map)->launch({.a = source.data(), .c = expected.data()});
       for (const int64_t offset : got.offsets()) {
         const bool both_nan = std::isnan(std::abs(got.at(offset).real() + got.at(offset).imag())) &&
                               std::isnan(expected.at(offset).real() + expected.at(offset).imag());
-        ASSERT_TRUE(both_nan || got.at(offset) == expected.at(offset)) << describe(layout);
+        ASSERT_TRUE(both_nan || got.at(offset) == expected.at(offset)) << to_text(layout);
       }
     }
   }

@@ -31,12 +31,12 @@ Expression random_expression(DType type, DType result, int extras, Random& rando
   return expression;
 }
 
-void expect_same_values(const Storage& got, const Storage& expected, const Contraction& layout) {
+void expect_same_values(const Memory& got, const Memory& expected, const Contraction& layout) {
   for (const int64_t offset : got.offsets()) {
     const bool both_nan =
         std::isnan(got.at(offset).real()) && std::isnan(expected.at(offset).real());
     ASSERT_TRUE(both_nan || got.at(offset) == expected.at(offset))
-        << got.at(offset) << " for " << expected.at(offset) << ": " << describe(layout);
+        << got.at(offset) << " for " << expected.at(offset) << ": " << to_text(layout);
   }
 }
 
@@ -65,11 +65,11 @@ TEST_P(Expressions, InEpiloguesAndMaps) {
         }
       }
       Trial trial(product, Values::whole, {}, random);
-      Storage extra(type, {&kept}, &Index::c, true);
+      Memory extra(type, {&kept}, &Index::c, true);
       for (const int64_t offset : extra.offsets())
         extra.set(offset, static_cast<double>(random.below(3)));
       const void* const pointers[] = {extra.data(), extra.data()};
-      const Storage expected(types.c, {&kept}, &Index::c, true);
+      const Memory expected(types.c, {&kept}, &Index::c, true);
       oracle.prepare(product)->launch(
           {trial.a.data(), trial.b.data(), expected.data(), {}, pointers});
       for (backend::Config config : configs_for(product)) {
@@ -94,12 +94,12 @@ TEST_P(Expressions, InEpiloguesAndMaps) {
 TEST_P(Expressions, FunctionsOfFloats) {
   Random random(12);
   const IndexGroup line = {{1003, 1, 0, 1}};
-  Storage x(f32, {&line}, &Index::a, true);
+  Memory x(f32, {&line}, &Index::a, true);
   x.fill(Values::special, random);
   for (const int64_t offset : x.offsets())
     x.set(offset, x.at(offset) * (offset % 50 == 0 ? 1e7 : 6));
-  const Storage got(f32, {&line}, &Index::c, true);
-  const Storage expected(f32, {&line}, &Index::c, true);
+  const Memory got(f32, {&line}, &Index::c, true);
+  const Memory expected(f32, {&line}, &Index::c, true);
   for (const Op op :
        {Op::exp, Op::tanh, Op::sin, Op::cos, Op::gelu, Op::erf, Op::divide, Op::negate, Op::relu}) {
     const Map map = {line, f32, f32, {{{Op::input, f32}, {op, f32}}}};
@@ -123,10 +123,10 @@ TEST_P(Expressions, Maxima) {
       const Contraction layout =
           random_contraction({type, type, type}, i % 4 == 0 ? 3'000'000 : 5000, random);
       if (extent_of(layout.k) == 0) continue;
-      Storage a(type, {&layout.m, &layout.k}, &Index::a, true);
+      Memory a(type, {&layout.m, &layout.k}, &Index::a, true);
       a.fill(Values::special, random);
-      const Storage got(type, {&layout.m}, &Index::c, true);
-      const Storage expected(type, {&layout.m}, &Index::c, true);
+      const Memory got(type, {&layout.m}, &Index::c, true);
+      const Memory expected(type, {&layout.m}, &Index::c, true);
       const Reduce reduce = {layout.m, layout.k, type};
       device().prepare(reduce)->launch({.a = a.data(), .c = got.data()});
       reference::ReferenceDevice().prepare(reduce)->launch({.a = a.data(), .c = expected.data()});

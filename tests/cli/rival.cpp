@@ -1,4 +1,4 @@
-// A small BLAS to race against. RIVAL_FAULT makes it "wrong", or makes it "crash".
+// A small BLAS to race against. RIVAL_FAULT makes it "wrong" or "idle", or makes it "crash".
 #include <cstdint>
 #include <cstdlib>
 #include <string_view>
@@ -13,6 +13,7 @@ extern "C" void cblas_sgemm(int /*layout*/, int trans_a, int trans_b, int m, int
   const char* variable = std::getenv("RIVAL_FAULT");
   const std::string_view fault = variable != nullptr ? variable : "";
   if (fault == "crash") std::abort();
+  if (fault == "idle") return;
   for (std::int64_t i = 0; i < m; ++i) {
     for (std::int64_t j = 0; j < n; ++j) {
       float sum = 0;

@@ -43,7 +43,7 @@ def test_a_race_against_a_rival(command, rival):
         assert "warning: plain runs its Prescott kernel" in done.stderr
 
 
-@pytest.mark.parametrize("fault", ["wrong", "crash"])
+@pytest.mark.parametrize("fault", ["wrong", "idle", "crash"])
 def test_a_faulty_rival_is_a_failure(command, rival, fault):
     done = command("bench", "--sizes", 32, 33, *QUICK, *rival, status=1, RIVAL_FAULT=fault)
     assert "FAILED: plain at 32" in done.stdout and "FAILED: plain at 33" in done.stdout
@@ -75,7 +75,11 @@ def test_shapes_as_spreadsheets_save_them(command, tmp_path, text):
         (["--threads", "0"], "thread"),
         (["--dtype", "f8"], "f8"),
         (["--device", "tpu"], "tpu"),
-        (["--kernels", "nothing"], "nothing"),
+        (["--kernels", "meshmull"], "did you mean: meshmul"),
+        (["--groups", "auto"], "did you mean: autokernel"),
+        (["--baseline", "absent"], "absent"),
+        (["--peak-tflops", "nan"], "positive"),
+        (["-o", "/proc/no/x.csv"], "cannot write"),
         (["--blas", "x=/no/such.so"], "/no/such.so"),
         (["--shapes", "absent.csv"], "absent.csv"),
     ],

@@ -59,10 +59,15 @@ std::vector<backend::Config> OnEveryDevice::configs_for(const Contraction& contr
 
 testing::AssertionResult OnEveryDevice::check_all(Trial& trial) {
   for (const backend::Config& config : configs_for(trial.contraction)) {
-    auto outcome = trial.check(device(), *device().prepare(trial.contraction, config));
-    if (!outcome) return outcome;
+    if (const auto fault = trial.fault_of(device(), *device().prepare(trial.contraction, config)))
+      return testing::AssertionFailure() << *fault;
   }
   return testing::AssertionSuccess();
+}
+
+int scaled(int cases) {
+  const char* divisor = std::getenv("MESHMUL_TEST_DIVISOR");
+  return std::max(1, cases / (divisor != nullptr ? std::stoi(divisor) : 1));
 }
 
 ThreadCount::ThreadCount(int count) : saved_(get_num_threads()) { set_num_threads(count); }

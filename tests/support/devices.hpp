@@ -5,10 +5,15 @@
 
 #include <set>
 
-#include "support/contractions.hpp"
-#include "support/trial.hpp"
+#include "conformance/contractions.hpp"
+#include "conformance/trial.hpp"
 
 namespace meshmul::test {
+
+using namespace conformance;
+
+/// A count of random cases, divided by MESHMUL_TEST_DIVISOR for slow runs under emulators.
+int scaled(int cases);
 
 struct TestedDevice {
   std::string name;

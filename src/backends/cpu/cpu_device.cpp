@@ -11,7 +11,27 @@
 
 namespace meshmul::cpu {
 
-backend::Description CpuDevice::describe() const { return {"cpu", hardware().name}; }
+namespace {
+
+const KernelInfo& kernel_for_large_product(const KernelSets& sets, DType lhs, DType rhs,
+                                           DType result) {
+  constexpr int64_t side = 1536;
+  const Contraction large = {.m = {{side, side, 0, side}},
+                             .n = {{side, 0, 1, 1}},
+                             .k = {{side, 1, side, 0}},
+                             .a_type = lhs,
+                             .b_type = rhs,
+                             .c_type = result};
+  return *best_schedule(large, sets).schedule.kernel;
+}
+
+}  // namespace
+
+backend::Description CpuDevice::describe() const {
+  // The revision changes when a config's parameters come to mean something else.
+  return {"cpu", hardware().name,
+          std::string(sets_.front()->isa) + " revision 1, L2 " + std::to_string(hardware().l2)};
+}
 
 std::vector<backend::Config> CpuDevice::candidates(const Contraction& contraction) const {
   if (contraction.flops() == 0) return {prepare_product(sets_, contraction, nullptr)->config()};
@@ -37,30 +57,24 @@ std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Reduce& reduce) {
 
 std::vector<Dims> CpuDevice::weight_tiling(DType lhs, DType rhs, DType result,
                                            int64_t depth) const {
-  // The panels of the kernel that a large product gets, so that one tiling serves every M.
-  constexpr int64_t side = 1536;
-  const Contraction large = {.m = {{side, side, 0, side}},
-                             .n = {{side, 0, 1, 1}},
-                             .k = {{side, 1, side, 0}},
-                             .a_type = lhs,
-                             .b_type = rhs,
-                             .c_type = result};
-  const auto [problem, schedule] = best_schedule(large, sets_);
-  const KernelInfo& kernel = *schedule.kernel;
+  // One tiling serves every M.
+  const KernelInfo& kernel = kernel_for_large_product(sets_, lhs, rhs, result);
   const int64_t interleave = itemsize(kernel.b_type) == itemsize(rhs) ? kernel.interleave : 1;
-  std::vector<Dims> tiling = {
-      {round_up(std::max<int64_t>(depth, 1), interleave), kernel.panel / problem.parts()}};
+  std::vector<Dims> tiling = {{round_up(std::max<int64_t>(depth, 1), interleave),
+                               kernel.panel / (is_complex(result) ? 2 : 1)}};
   if (interleave > 1) tiling.push_back({interleave, 1});
   return tiling;
 }
 
 double measure_peak(const KernelSets& sets, DType type, int threads, double seconds) {
   using Clock = std::chrono::steady_clock;
-  const KernelInfo& kernel = main_kernel(sets, type);
+  const KernelInfo& kernel =
+      kernel_for_large_product(sets, type, type, accumulator_type(type, type));
   // Many short tasks, so that no core idles; a trial lasts some milliseconds.
   constexpr int64_t steps = 20'000;
   const int64_t tasks = int64_t{256} * threads;
-  const double flops = 2.0 * kernel.rows * kernel.columns * steps * static_cast<double>(tasks);
+  const double flops =
+      2.0 * kernel.rows * kernel.columns * kernel.interleave * steps * static_cast<double>(tasks);
   double peak = 0;
   const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
   do {

@@ -24,8 +24,8 @@ class CpuDevice final : public backend::HostDevice {
   KernelSets sets_;
 };
 
-/// Measures the best rate, in flop/s, at which `threads` cores multiply and add f32 or f64 in
-/// registers, with the widest instructions in `sets`. Takes about `seconds`.
+/// Measures the best rate, in flop/s, at which `threads` cores multiply and add in registers,
+/// with the instructions of the kernel for a large product of `type`. Takes about `seconds`.
 double measure_peak(const KernelSets& sets, DType type, int threads, double seconds);
 
 }  // namespace meshmul::cpu

@@ -78,7 +78,7 @@ class AxisTable {
   Window window(Range range) {
     const int64_t origin = map_->is_linear() ? range.begin * map_->stride() : 0;
     if (map_->is_linear()) range = {0, range.size()};
-    if (range.begin != filled_.begin || range.end > filled_.end) fill(range);
+    if (range != filled_) fill(range);  // a longer table's runs would reach past the end
     return {origin, {offsets_, runs_, range.size()}};
   }
 

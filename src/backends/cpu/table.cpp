@@ -57,15 +57,6 @@ const KernelSets& active_sets() {
   return *active;
 }
 
-const KernelInfo& main_kernel(const KernelSets& sets, DType type) {
-  for (const KernelSet* set : sets) {
-    for (const KernelInfo& kernel : items(set->kernels)) {
-      if (kernel.a_type == type) return kernel;
-    }
-  }
-  throw TypeError(concat("no kernel multiplies ", type, " directly"));
-}
-
 const Packer& find_packer(const KernelSets& sets, int element_size, int interleave) {
   for (const KernelSet* set : sets) {
     for (const Packer& packer : items(set->packers)) {

@@ -27,9 +27,6 @@ KernelSets usable_sets(Features features, std::string_view isa = {});
 /// The sets for this CPU and MESHMUL_ISA. Warns once if the CPU lacks what that names.
 const KernelSets& active_sets();
 
-/// The widest set's first kernel for f32 or f64, whose instructions define the peak.
-const KernelInfo& main_kernel(const KernelSets& sets, DType type);
-
 const Packer& find_packer(const KernelSets& sets, int element_size, int interleave);
 
 }  // namespace meshmul::cpu

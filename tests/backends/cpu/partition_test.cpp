@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "support/contractions.hpp"
+#include "conformance/contractions.hpp"
 
 namespace meshmul::cpu {
 namespace {
@@ -12,9 +12,9 @@ TEST(Partition, SharesTheWorkOutEvenlyAndOnce) {
                                            {50'000, 24, 200, 1},  {64, 64, 500'000, 1},
                                            {16, 16, 16, 10'000},  {512, 512, 64, 96}};
   for (const auto& [m, n, k, batch] : shapes) {
-    const auto [problem, schedule] =
-        best_schedule(test::matrix_product({DType::f32, DType::f32, DType::f32}, m, n, k, 0, batch),
-                      active_sets());
+    const auto [problem, schedule] = best_schedule(
+        conformance::matrix_product({DType::f32, DType::f32, DType::f32}, m, n, k, 0, batch),
+        active_sets());
     for (const int threads : {1, 2, 6, 64}) {
       const Partition tasks(problem, schedule, threads, schedule.slices > 1);
       std::vector<int64_t> loads(threads);

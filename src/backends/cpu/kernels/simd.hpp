@@ -6,9 +6,15 @@
 
 #include "backends/cpu/kernels/kernel.hpp"
 
+#ifdef MESHMUL_COMPACT_KERNELS  // for sanitizers, which take minutes to instrument the unrolled
+                                // code
+#define MESHMUL_INLINE [[gnu::noinline]] inline
+#define MESHMUL_UNROLL
+#else
 #define MESHMUL_INLINE [[gnu::always_inline]] inline
 // Without it g++ keeps an array of accumulators in memory.
 #define MESHMUL_UNROLL _Pragma("GCC unroll 32")
+#endif
 #if defined(__AVX2__)
 #define MESHMUL_VECTOR_REGISTER "xmm"
 #define MESHMUL_VECTOR_CONSTRAINT "+v"
@@ -181,10 +187,11 @@ double spin(int64_t steps) {
   typename S::Vec sums[Chains];
   for (int i = 0; i < Chains; ++i)
     sums[i] = S::splat(S::scalar(static_cast<double>(steps % 7 + i) + 1.2345));
-  const auto a = S::splat(S::scalar(-1.999999));
+  const auto a = S::splat(S::scalar(static_cast<double>(steps >> 40) -
+                                    (Op::c_type >= DType::f16 ? 1.999999 : 123456789)));
   for (int64_t step = 0; step < steps; ++step) {
     MESHMUL_UNROLL
-    for (int i = 0; i < Chains; ++i) sums[i] = S::multiply_add(a, sums[i], sums[i]);
+    for (int i = 0; i < Chains; ++i) sums[i] = Op::multiply_add(a, sums[i], sums[i]);
   }
   for (int i = 1; i < Chains; ++i) sums[0] += sums[i];
   return static_cast<double>(S::sum(sums[0]));

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace meshmul::cli {
+namespace meshmul {
 
 /// Refuses a file of more than `max_bytes` without reading the rest.
 std::string read_text(const std::filesystem::path& path, std::int64_t max_bytes);
@@ -16,4 +16,10 @@ std::string read_text(const std::filesystem::path& path, std::int64_t max_bytes)
 /// whatever was there. Follows a symbolic link, and writes straight into a pipe or a device.
 void write_file(const std::filesystem::path& path, std::initializer_list<std::string_view> pieces);
 
-}  // namespace meshmul::cli
+/// Makes the file's folders, and throws if it could not be written there.
+void prepare_to_write(const std::filesystem::path& path);
+
+/// In lower case, and without the dot.
+std::string extension_of(const std::filesystem::path& path);
+
+}  // namespace meshmul

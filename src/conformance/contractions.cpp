@@ -1,4 +1,4 @@
-#include "support/contractions.hpp"
+#include "conformance/contractions.hpp"
 
 #include <algorithm>
 #include <cstdlib>
@@ -6,7 +6,7 @@
 
 #include "base/dtypes.hpp"
 
-namespace meshmul::test {
+namespace meshmul::conformance {
 namespace {
 
 using measure::Random;
@@ -119,9 +119,4 @@ Scaling random_scaling(DType result, Random& random) {
   return {factor(1), factor(0)};
 }
 
-int scaled(int cases) {
-  const char* divisor = std::getenv("MESHMUL_TEST_DIVISOR");
-  return std::max(1, cases / (divisor != nullptr ? std::stoi(divisor) : 1));
-}
-
-}  // namespace meshmul::test
+}  // namespace meshmul::conformance

@@ -1,8 +1,8 @@
-#include "cli/csv.hpp"
+#include "io/csv.hpp"
 
 #include <algorithm>
 
-namespace meshmul::cli {
+namespace meshmul {
 namespace {
 
 std::string trimmed(std::string_view text) {
@@ -75,10 +75,14 @@ std::vector<CsvRow> parse_csv(std::string_view text, char separator) {
   return rows;
 }
 
+std::string from_csv_text(const std::string& cell) {
+  return cell.starts_with('\'') && cell.find_first_of("=+-@\t\r") == 1 ? cell.substr(1) : cell;
+}
+
 std::string csv_text(std::string_view text) {
   std::string cell = text.find_first_of("=+-@\t\r") == 0 ? "'" : "";
   for (const char letter : text) cell.append(letter == '"' ? 2 : 1, letter);
   return text.find_first_of(",;\"\r\n") == std::string_view::npos ? cell : '"' + cell + '"';
 }
 
-}  // namespace meshmul::cli
+}  // namespace meshmul

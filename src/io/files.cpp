@@ -1,22 +1,26 @@
-#include "cli/files.hpp"
+#include "io/files.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <csignal>
+
 #include <cstring>
 #include <fstream>
 #include <random>
 
+#include "base/text.hpp"
 #include "meshmul/error.hpp"
 
-namespace meshmul::cli {
+namespace meshmul {
 namespace {
+
+[[noreturn]] void fail_to_write(const std::filesystem::path& path, int error) {
+  throw ValueError(concat(path.string(), ": cannot write: ", std::strerror(error)));
+}
 
 bool write_all(int file, std::string_view bytes) {
   while (!bytes.empty()) {
@@ -46,14 +50,13 @@ std::string read_text(const std::filesystem::path& path, std::int64_t max_bytes)
     text.append(chunk.data(), file.gcount());
     if (std::ssize(text) > max_bytes)
       throw ValueError(
-          fmt::format("{}: the file is larger than {} MiB", path.string(), max_bytes >> 20));
+          concat(path.string(), ": the file is larger than ", max_bytes >> 20, " MiB"));
   }
-  if (!file.eof()) throw ValueError(fmt::format("{}: {}", path.string(), std::strerror(errno)));
+  if (!file.eof()) throw ValueError(concat(path.string(), ": ", std::strerror(errno)));
   return text;
 }
 
 void write_file(const std::filesystem::path& path, std::initializer_list<std::string_view> pieces) {
-  std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on file sizes is an error like any other
   struct stat old = {};
   const bool exists = stat(path.c_str(), &old) == 0;
   int error = 0;
@@ -62,15 +65,31 @@ void write_file(const std::filesystem::path& path, std::initializer_list<std::st
   } else {
     const std::filesystem::path target = exists ? std::filesystem::canonical(path) : path;
     const auto temporary =
-        target.parent_path() / fmt::format(".meshmul-{:08x}.part", std::random_device()());
+        target.parent_path() / concat(".meshmul-", std::hex, std::random_device()(), ".part");
     const int file = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (file >= 0 && exists) fchmod(file, old.st_mode & 0777);
     error = write_and_close(file, pieces, true);
     if (error == 0 && rename(temporary.c_str(), target.c_str()) != 0) error = errno;
     if (error != 0 && file >= 0) unlink(temporary.c_str());
   }
-  if (error != 0)
-    throw ValueError(fmt::format("{}: cannot write: {}", path.string(), std::strerror(error)));
+  if (error != 0) fail_to_write(path, error);
 }
 
-}  // namespace meshmul::cli
+void prepare_to_write(const std::filesystem::path& path) {
+  const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  std::error_code error;
+  if (std::filesystem::is_directory(path, error) || !path.has_filename())
+    fail_to_write(path, EISDIR);
+  if (std::filesystem::is_other(path, error)) return;
+  if (std::filesystem::create_directories(folder, error); error) fail_to_write(path, error.value());
+  if (access(folder.c_str(), W_OK) != 0) fail_to_write(path, errno);
+}
+
+std::string extension_of(const std::filesystem::path& path) {
+  std::string extension = path.extension().string().substr(path.has_extension() ? 1 : 0);
+  for (char& letter : extension)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return extension;
+}
+
+}  // namespace meshmul

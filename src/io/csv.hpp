@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace meshmul::cli {
+namespace meshmul {
 
 struct CsvRow {
   int line;
@@ -20,5 +20,7 @@ std::vector<CsvRow> parse_csv(std::string_view text, char separator);
 
 /// A cell that no spreadsheet will split or take for a formula.
 std::string csv_text(std::string_view text);
+/// The text of such a cell, once it has been parsed.
+std::string from_csv_text(const std::string& cell);
 
-}  // namespace meshmul::cli
+}  // namespace meshmul

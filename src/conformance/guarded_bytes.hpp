@@ -1,10 +1,10 @@
-// Memory for tests, in which a stray access faults.
+// Memory for checks, in which a stray access faults.
 #pragma once
 
 #include <cstddef>
 #include <span>
 
-namespace meshmul::test {
+namespace meshmul::conformance {
 
 /// Zeroed bytes that lie flush against an inaccessible page: at their end, or at their start.
 class GuardedBytes {
@@ -21,4 +21,4 @@ class GuardedBytes {
   std::span<std::byte> mapping_, bytes_;
 };
 
-}  // namespace meshmul::test
+}  // namespace meshmul::conformance

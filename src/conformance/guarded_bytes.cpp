@@ -1,11 +1,11 @@
-#include "support/memory.hpp"
+#include "conformance/guarded_bytes.hpp"
 
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <new>
 
-namespace meshmul::test {
+namespace meshmul::conformance {
 
 GuardedBytes::GuardedBytes(std::size_t size, bool flush_with_end) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
@@ -20,4 +20,4 @@ GuardedBytes::GuardedBytes(std::size_t size, bool flush_with_end) {
 
 GuardedBytes::~GuardedBytes() { munmap(mapping_.data(), mapping_.size()); }
 
-}  // namespace meshmul::test
+}  // namespace meshmul::conformance

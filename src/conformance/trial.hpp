@@ -1,16 +1,14 @@
 // One contraction with its data, and the oracle's answer to it.
 #pragma once
 
-#include <gtest/gtest.h>
-
 #include <complex>
-#include <functional>
+#include <optional>
 
+#include "conformance/guarded_bytes.hpp"
 #include "device/device.hpp"
 #include "measure/random.hpp"
-#include "support/memory.hpp"
 
-namespace meshmul::test {
+namespace meshmul::conformance {
 
 using measure::Random;
 
@@ -22,10 +20,10 @@ enum class Values : std::uint8_t {
 };
 
 /// The memory under one array of a contraction, no larger than its strides need.
-class Storage {
+class Memory {
  public:
-  Storage(DType type, const std::vector<const IndexGroup*>& groups, IndexMap Index::* member,
-          bool flush_with_end);
+  Memory(DType type, const std::vector<const IndexGroup*>& groups, IndexMap Index::* member,
+         bool flush_with_end);
 
   DType type() const { return type_; }
   /// Where element (0, ..., 0) is, counted from the start; and where every element is, from there.
@@ -52,13 +50,13 @@ class Trial {
   Trial(Contraction contraction, Values values, Scaling scaling, Random& random);
 
   /// Runs a kernel on the original C, and compares every byte of C's memory with the oracle's.
-  testing::AssertionResult check(backend::Device& device, const backend::Kernel& kernel);
+  std::optional<std::string> fault_of(backend::Device& device, const backend::Kernel& kernel);
   /// C's memory after a run on the original C.
   std::vector<std::byte> run(backend::Device& device, const backend::Kernel& kernel);
 
   Contraction contraction;
   Scaling scaling;
-  Storage a, b, c;  ///< may be changed until the first run
+  Memory a, b, c;  ///< may be changed until the first run
 
  private:
   void consult_oracle();
@@ -68,6 +66,4 @@ class Trial {
   std::vector<double> tolerances_;  // by position in C's memory
 };
 
-std::string describe(const Contraction& contraction);
-
-}  // namespace meshmul::test
+}  // namespace meshmul::conformance

@@ -1,4 +1,4 @@
-// Contractions for tests: plain matrix products, and random ones in any layout.
+// Contractions to check: plain matrix products, and random ones in any layout.
 #pragma once
 
 #include <array>
@@ -6,7 +6,7 @@
 #include "contraction/contraction.hpp"
 #include "measure/random.hpp"
 
-namespace meshmul::test {
+namespace meshmul::conformance {
 
 struct Types {
   DType a, b, c;
@@ -26,7 +26,4 @@ Contraction random_contraction(Types types, int64_t work, measure::Random& rando
 /// Factors that suit the result's type, and are often 1 and 0.
 Scaling random_scaling(DType result, measure::Random& random);
 
-/// A count of random cases, divided by MESHMUL_TEST_DIVISOR for slow runs under emulators.
-int scaled(int cases);
-
-}  // namespace meshmul::test
+}  // namespace meshmul::conformance

@@ -1,4 +1,4 @@
-#include "support/trial.hpp"
+#include "conformance/trial.hpp"
 
 #include <algorithm>
 #include <cfloat>
@@ -10,7 +10,7 @@
 #include "base/text.hpp"
 #include "device/host_device.hpp"
 
-namespace meshmul::test {
+namespace meshmul::conformance {
 namespace {
 
 double smallest_subnormal(DType type) {
@@ -22,13 +22,13 @@ double smallest_subnormal(DType type) {
   }
 }
 
-/// Absolute values as f64, laid out as the storage is.
-std::vector<double> magnitudes(const Storage& storage) {
-  std::vector<double> values(storage.bytes().size() / itemsize(storage.type()));
-  for (const int64_t offset : storage.offsets()) {
-    const std::complex<double> value = storage.at(offset);
+/// Absolute values as f64, laid out as the memory is.
+std::vector<double> magnitudes(const Memory& memory) {
+  std::vector<double> values(memory.bytes().size() / itemsize(memory.type()));
+  for (const int64_t offset : memory.offsets()) {
+    const std::complex<double> value = memory.at(offset);
     const auto finite = [](double part) { return std::isfinite(part) ? std::abs(part) : 0; };
-    values[storage.origin() + offset] = finite(value.real()) + finite(value.imag());
+    values[memory.origin() + offset] = finite(value.real()) + finite(value.imag());
   }
   return values;
 }
@@ -40,8 +40,8 @@ bool agree(long double got, long double expected, double tolerance) {
 
 }  // namespace
 
-Storage::Storage(DType type, const std::vector<const IndexGroup*>& groups, IndexMap Index::* member,
-                 bool flush_with_end)
+Memory::Memory(DType type, const std::vector<const IndexGroup*>& groups, IndexMap Index::* member,
+               bool flush_with_end)
     : type_(type) {
   IndexGroup all;
   for (const IndexGroup* group : groups) all.insert(all.end(), group->begin(), group->end());
@@ -57,11 +57,11 @@ Storage::Storage(DType type, const std::vector<const IndexGroup*>& groups, Index
             type == DType::boolean ? std::byte{1} : std::byte{0xff});
 }
 
-void Storage::fill(std::complex<double> value) {
+void Memory::fill(std::complex<double> value) {
   for (const int64_t offset : offsets_) set(offset, value);
 }
 
-void Storage::fill(Values values, Random& random) {
+void Memory::fill(Values values, Random& random) {
   const auto part = [&]() -> double {
     if (values == Values::whole) return static_cast<double>(random.below(7) - 3);
     if (values == Values::real || random.below(static_cast<int64_t>(offsets_.size()) + 1) > 3)
@@ -81,11 +81,11 @@ void Storage::fill(Values values, Random& random) {
   }
 }
 
-std::complex<double> Storage::at(int64_t offset) const {
+std::complex<double> Memory::at(int64_t offset) const {
   return std::complex<double>(reference::load(type_, data(), offset));
 }
 
-void Storage::set(int64_t offset, std::complex<double> value) {
+void Memory::set(int64_t offset, std::complex<double> value) {
   reference::store(type_, data(), offset, value);
 }
 
@@ -106,7 +106,7 @@ Trial::Trial(Contraction given, Values values, Scaling scaling, Random& random)
   if (a.type() != DType::bf16 || b.type() != DType::bf16 ||
       contraction.precision == Precision::highest)
     return;
-  for (Storage* operand : {&a, &b}) {
+  for (Memory* operand : {&a, &b}) {
     for (const int64_t offset : operand->offsets()) {
       if (std::abs(operand->at(offset)) < FLT_MIN) operand->set(offset, 0);
     }
@@ -153,14 +153,13 @@ std::vector<std::byte> Trial::run(backend::Device& device, const backend::Kernel
   return result;
 }
 
-testing::AssertionResult Trial::check(backend::Device& device, const backend::Kernel& kernel) {
+std::optional<std::string> Trial::fault_of(backend::Device& device, const backend::Kernel& kernel) {
   std::vector<std::byte> result = run(device, kernel);
   if (expected_.empty()) consult_oracle();
-  if (result == expected_) return testing::AssertionSuccess();
-  const auto failure = [&] {
-    return testing::AssertionFailure()
-           << concat(kernel.config(), "\n", describe(contraction), "\nalpha ", scaling.alpha,
-                     ", beta ", scaling.beta, "\n");
+  if (result == expected_) return std::nullopt;
+  const auto failure = [&](const std::string& cause) {
+    return concat(kernel.config(), "\n", to_text(contraction), "\nalpha ", scaling.alpha, ", beta ",
+                  scaling.beta, "\n", cause);
   };
   const int size = itemsize(c.type());
   for (const int64_t offset : c.offsets()) {
@@ -170,33 +169,12 @@ testing::AssertionResult Trial::check(backend::Device& device, const backend::Ke
     const auto expected = reference::load(c.type(), expected_.data(), position);
     if (!is_inexact(c.type()) || !agree(got.real(), expected.real(), tolerances_[position]) ||
         !agree(got.imag(), expected.imag(), tolerances_[position])) {
-      return failure() << "at offset " << offset << ": " << got << " should be " << expected;
+      return failure(concat("at offset ", offset, ": ", got, " should be ", expected));
     }
     std::memcpy(&result[position * size], &expected_[position * size], size);
   }
-  if (result != expected_) return failure() << "a byte between C's elements was written";
-  return testing::AssertionSuccess();
+  if (result != expected_) return failure("a byte between C's elements was written");
+  return std::nullopt;
 }
 
-std::string describe(const Contraction& contraction) {
-  std::string text =
-      concat(contraction.a_type, contraction.conjugate_a ? "*" : "", " x ", contraction.b_type,
-             contraction.conjugate_b ? "*" : "", " -> ", contraction.c_type);
-  const auto strides = [](const IndexMap& map) {
-    std::string levels;
-    for (const auto level : map.levels()) levels += concat(level.stride, "/", level.period, ":");
-    return concat(levels, map.stride());
-  };
-  for (const auto& [name, group] : {std::pair{"batch", &contraction.batch},
-                                    {"m", &contraction.m},
-                                    {"n", &contraction.n},
-                                    {"k", &contraction.k}}) {
-    text += concat("; ", name);
-    for (const Index& index : *group)
-      text += concat(" ", index.extent, "(", strides(index.a), ",", strides(index.b), ",",
-                     strides(index.c), ")");
-  }
-  return text;
-}
-
-}  // namespace meshmul::test
+}  // namespace meshmul::conformance

@@ -1,0 +1,78 @@
+// The measurements behind `meshmul sweep`, `mfu`, `tune` and `check`. All data is seeded and
+// random, and every result is checked outside the timing.
+#pragma once
+
+#include "meshmul/bench.hpp"
+#include "meshmul/device.hpp"
+
+namespace meshmul::bench {
+
+/// Takes the share that is done. Returning false ends the work early.
+using Progress = std::function<bool(double)>;
+
+struct ChainSettings {
+  int length = 100;             ///< products in a chain
+  int iterations = 5;           ///< chains, at least
+  double duration_seconds = 0;  ///< at least
+  std::uint64_t seed = 42;
+  Progress progress = {};
+};
+
+/// Times chains of dependent products x = A x, with A orthogonal so that x stays finite. Each
+/// sample is one chain's seconds for each product. A chain that differs from the first in any bit
+/// is a failure. Ending early keeps the chains that were finished.
+MESHMUL_API Row run_chains(std::int64_t size, DType dtype, const ChainSettings& settings = {});
+
+struct BatchSettings {
+  std::int64_t batch = 32, size = 4096;
+  DType dtype = DType::f16;
+  bool relu = false;
+  int iterations = 10;
+  std::uint64_t seed = 42;
+  /// Takes each iteration's seconds. Returning false ends the work early.
+  std::function<bool(double)> on_iteration = {};
+};
+
+/// Times a batch of square products that is sharded over the devices, with B on each.
+MESHMUL_API Row run_sharded_batch(const std::vector<Device>& devices,
+                                  const BatchSettings& settings = {});
+
+struct TuneSettings {
+  double budget_seconds = 10;
+  std::uint64_t seed = 42;
+  /// Takes each new best, and each candidate that failed.
+  std::function<void(const std::string&)> log = {};
+  Progress progress = {};
+};
+
+struct Tuned {
+  Problem problem;
+  /// For people to read. The format may change.
+  std::string default_config = {}, best_config = {};
+  /// Medians of fresh rounds, which the search did not choose by.
+  double default_seconds = 0, best_seconds = 0;
+  Estimate speedup = {};
+  int candidates = 0;
+  std::vector<std::string> failures = {};
+  /// Whether the best beat the default beyond the noise, and so is used from now on.
+  bool is_kept = false;
+  /// Why a winner could not be saved.
+  std::optional<std::string> save_error = std::nullopt;
+};
+
+/// Searches kernels and block sizes, and saves a winner for later calls with the same types, shapes
+/// and strides in any process. Without one, it removes any earlier entry. Gives nothing if
+/// `progress` ended it.
+MESHMUL_API std::optional<Tuned> tune(const Problem& problem, const TuneSettings& settings = {});
+
+struct KernelCheck {
+  std::string name;
+  std::int64_t runs;
+  std::optional<std::string> failure;
+};
+
+/// Runs every usable kernel on random contractions, against plain loops in wider precision.
+MESHMUL_API std::vector<KernelCheck> check_kernels(const Device& device, std::uint64_t seed = 42,
+                                                   const Progress& progress = {});
+
+}  // namespace meshmul::bench

@@ -1,0 +1,203 @@
+// The benchmark engine and the tuner. `_tools.py` gives them their arguments.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <list>
+
+#include "arguments.hpp"
+#include "bindings.hpp"
+
+namespace meshmul::python {
+namespace {
+
+using namespace nb::literals;
+using bench::Problem;
+using bench::Report;
+using bench::Row;
+using bench::Tuned;
+
+/// Calls Python from work that runs without the GIL, and turns Ctrl-C into a request to stop.
+class Callbacks {
+ public:
+  explicit Callbacks(nb::handle progress) : progress_(progress) {}
+
+  template <class Call>
+  void run(const Call& call) {
+    const nb::gil_scoped_acquire acquired;
+    try {
+      if (!is_interrupted_) call();
+    } catch (const nb::python_error& error) {
+      is_interrupted_ = error.matches(PyExc_KeyboardInterrupt);
+      if (!is_interrupted_) throw Error(nb::repr(error.value()).c_str());
+    }
+  }
+
+  bool goes_on(double share) {
+    run([&] { progress_(share); });
+    return !is_interrupted_;
+  }
+
+ private:
+  nb::handle progress_;
+  bool is_interrupted_ = false;
+};
+
+/// `adapter(problem, a, b, out)` gives None, or the call to time and one that completes `out`.
+struct PythonKernel {
+  nb::object adapter, call = {}, collect = {};
+
+  bool prepare(const Problem& problem, const bench::Arrays& arrays) {
+    using Owner = std::shared_ptr<const void>;
+    const nb::capsule owner(new Owner(arrays.owner),
+                            [](void* held) noexcept { delete static_cast<Owner*>(held); });
+    const nb::object calls =
+        adapter(nb::cast(problem, nb::rv_policy::copy), numpy_over(arrays.lhs, owner),
+                numpy_over(arrays.rhs, owner), numpy_over(arrays.out, owner, true));
+    if (!calls.is_none()) std::tie(call, collect) = pair_from(calls, "an adapter's result");
+    return !calls.is_none();
+  }
+};
+
+Report run_bench(std::vector<Problem> problems, std::optional<double> budget,
+                 const std::vector<std::string>& names, const std::vector<std::string>& groups,
+                 const nb::list& adapters, bench::Settings settings, nb::handle progress) {
+  Callbacks callbacks(progress);
+  std::list<PythonKernel> held;
+  std::vector<bench::Kernel> known = bench::builtin_kernels();
+  Report report;
+  for (const nb::handle entry : adapters) {  // name, kind, version, adapter
+    PythonKernel& kernel = held.emplace_back(PythonKernel{entry[3]});
+    const auto text = [&](int i) { return nb::cast<std::string>(entry[i]); };
+    const auto prepare = [&](const Problem& problem,
+                             const bench::Arrays& arrays) -> std::function<void()> {
+      bool is_supported = false;
+      callbacks.run([&] { is_supported = kernel.prepare(problem, arrays); });
+      if (!is_supported) return {};
+      return [&] { callbacks.run(kernel.call); };
+    };
+    known.push_back(bench::local_kernel(text(0), text(1) == "custom" ? "custom" : "python", text(1),
+                                        prepare, [&] { callbacks.run(kernel.collect); }));
+    if (!text(2).empty()) report.versions.emplace_back(text(0), text(2));
+  }
+  settings.progress = [&](double share) { return callbacks.goes_on(share); };
+  without_gil([&] {
+    const std::vector<bench::Kernel> kernels = choose_kernels(known, names, groups);
+    if (budget)
+      report.notes =
+          keep_within(problems, static_cast<double>(kernels.size()) * settings.calls(), *budget);
+    race_all(report, kernels, problems, settings);
+  });
+  return report;
+}
+
+std::optional<Tuned> run_tune(const Problem& problem, double budget, std::uint64_t seed,
+                              nb::handle log, nb::handle progress) {
+  Callbacks callbacks(progress);
+  return without_gil([&] {
+    return tune(problem,
+                {budget, seed, [&](const std::string& line) { callbacks.run([&] { log(line); }); },
+                 [&](double share) { return callbacks.goes_on(share); }});
+  });
+}
+
+nb::tuple interval(const bench::Estimate& estimate) {
+  return nb::make_tuple(estimate.value, estimate.low, estimate.high);
+}
+
+void add_results(nb::module_& module) {
+  nb::class_<Problem>(module, "Problem", "A product that is timed: `batch` of m by k with k by n.")
+      .def_ro("m", &Problem::m)
+      .def_ro("n", &Problem::n)
+      .def_ro("k", &Problem::k)
+      .def_ro("batch", &Problem::batch)
+      .def_prop_ro("dtype", [](const Problem& self) { return numpy_dtype(self.dtype); })
+      .def_prop_ro("flops", &Problem::flops)
+      .def("__repr__", &Problem::label);
+  nb::class_<Row>(module, "Row", "One kernel on one problem. After a failure, its times are NaN.")
+      .def_ro("name", &Row::name)
+      .def_ro("group", &Row::group)
+      .def_ro("kind", &Row::kind)
+      .def_ro("problem", &Row::problem)
+      .def_ro("failure", &Row::failure)
+      .def_ro("samples", &Row::samples, "The mean seconds of each round's calls.")
+      .def_ro("first_call_seconds", &Row::first_call_seconds)
+      .def_prop_ro(
+          "seconds", [](const Row& self) { return self.seconds().value; }, "The median round.")
+      .def_prop_ro("spread", &Row::spread)
+      .def_prop_ro("tflops", [](const Row& self) { return self.flops_per_second() / 1e12; })
+      .def_prop_ro(
+          "ratio",
+          [](const Row& self) {
+            return self.ratio ? nb::object(interval(*self.ratio)) : nb::none();
+          },
+          "Speed over the best reference, with its 95% interval: (value, low, high).");
+  nb::class_<Report>(module, "Report", "The outcome of `bench`, which prints as tables.")
+      .def_ro("rows", &Report::rows)
+      .def_prop_ro("all_right", &Report::all_right)
+      .def(
+          "save",
+          [](const Report& self, nb::handle path) {
+            self.save(nb::cast<std::string>(nb::module_::import_("os").attr("fspath")(path)));
+          },
+          "path"_a, "As JSON if the name ends in .json, else as CSV.")
+      .def("__repr__", &Report::to_text);
+  nb::class_<Tuned>(module, "Tuned", "The outcome of `tune` for one problem.")
+      .def_ro("problem", &Tuned::problem)
+      .def_ro("default_config", &Tuned::default_config)
+      .def_ro("best_config", &Tuned::best_config)
+      .def_ro("default_seconds", &Tuned::default_seconds)
+      .def_ro("best_seconds", &Tuned::best_seconds)
+      .def_prop_ro("speedup", [](const Tuned& self) { return interval(self.speedup); })
+      .def_ro("candidates", &Tuned::candidates)
+      .def_ro("failures", &Tuned::failures)
+      .def_ro("is_kept", &Tuned::is_kept)
+      .def_ro("save_error", &Tuned::save_error)
+      .def("__repr__", [](const Tuned& self) {
+        return nb::str("Tuned({}, speedup={:.2f}, is_kept={})")
+            .format(self.problem.label(), self.speedup.value, self.is_kept);
+      });
+}
+
+}  // namespace
+
+void add_tools(nb::module_& module) {
+  add_results(module);
+  module.def(
+      "_problem",
+      [](nb::handle size, std::int64_t batch, bool trans_a, bool trans_b, nb::handle dtype,
+         nb::handle precision, nb::handle result) {
+        const Dims sides = dims_from(size, "a size");
+        if (sides.size() != 1 && sides.size() != 3) throw ValueError("a size is n or (m, n, k)");
+        const Options options = options_from(precision, result);
+        return Problem{sides[0],          sides[sides.size() / 2],
+                       sides.back(),      batch,
+                       trans_a,           trans_b,
+                       dtype_from(dtype), options.preferred_element_type,
+                       options.precision};
+      },
+      "size"_a, "batch"_a, "trans_a"_a, "trans_b"_a, "dtype"_a, "precision"_a.none(),
+      "result"_a.none());
+  nb::class_<bench::Settings>(module, "_Settings")
+      .def(
+          "__init__",
+          [](bench::Settings* self, int warmup, int iters, int rounds, bool shuffle, bool cold,
+             std::uint64_t seed, std::string baseline, std::optional<double> peak) {
+            new (self) bench::Settings{.warmup = warmup,
+                                       .iters = iters,
+                                       .rounds = rounds,
+                                       .shuffle = shuffle,
+                                       .cold = cold,
+                                       .seed = seed,
+                                       .baseline = std::move(baseline),
+                                       .peak = peak};
+          },
+          "warmup"_a, "iters"_a, "rounds"_a, "shuffle"_a, "cold"_a, "seed"_a, "baseline"_a,
+          "peak"_a.none());
+  module.def("_bench", run_bench, "problems"_a, "budget"_a.none(), "names"_a, "groups"_a,
+             "adapters"_a, "settings"_a, "progress"_a);
+  module.def("_tune", run_tune);
+}
+
+}  // namespace meshmul::python

@@ -1,0 +1,147 @@
+// A report's tables, for people.
+#include <algorithm>
+#include <cmath>
+
+#include "base/text.hpp"
+#include "io/table.hpp"
+#include "meshmul/meshmul.hpp"
+
+namespace meshmul::bench {
+namespace {
+
+constexpr size_t max_size_columns = 8;
+
+void add_once(Cells& list, const std::string& item) {
+  if (std::find(list.begin(), list.end(), item) == list.end()) list.push_back(item);
+}
+
+class Tables {
+ public:
+  explicit Tables(const std::vector<Row>& rows) : rows_(rows) {
+    mixes_types_ = std::any_of(rows.begin(), rows.end(), [&](const Row& row) {
+      return row.problem.dtype != rows[0].problem.dtype;
+    });
+    for (const Row& row : rows) add_once(sizes_, size_of(row));
+  }
+
+  /// Kernels by sizes; or the other way round, if there are many sizes.
+  template <class Wanted, class Cell>
+  std::string table(const Wanted& is_wanted, const Cell& cell, bool has_mean = false) const {
+    Cells names;
+    for (const Row& row : rows_) {
+      if (is_wanted(row)) add_once(names, row.name);
+    }
+    std::vector<Cells> table = {{"kernel"}};
+    table[0].insert(table[0].end(), sizes_.begin(), sizes_.end());
+    if (has_mean) table[0].emplace_back("geometric mean");
+    for (const std::string& name : names) {
+      Cells& cells = table.emplace_back(sizes_.size() + 1, "-");
+      cells[0] = name;
+      double log_sum = 0;
+      int count = 0;
+      for (const Row& row : rows_) {
+        if (row.name != name || !(is_wanted(row) || row.failure)) continue;
+        cells[1 + (std::find(sizes_.begin(), sizes_.end(), size_of(row)) - sizes_.begin())] =
+            row.failure ? "FAILED" : cell(row);
+        log_sum += row.ratio ? std::log(row.ratio->value) : 0;
+        count += row.ratio ? 1 : 0;
+      }
+      if (has_mean) cells.push_back(rounded(std::exp(log_sum / count)));
+    }
+    if (sizes_.size() <= max_size_columns) return format_table(table);
+    std::vector<Cells> turned(table[0].size());
+    for (const Cells& cells : table) {
+      for (size_t i = 0; i < cells.size(); ++i) turned[i].push_back(cells[i]);
+    }
+    turned[0][0] = "size";
+    return format_table(turned);
+  }
+
+ private:
+  std::string size_of(const Row& row) const {
+    return mixes_types_ ? concat(row.problem.dtype, ' ', row.problem.label()) : row.problem.label();
+  }
+
+  const std::vector<Row>& rows_;
+  bool mixes_types_;
+  Cells sizes_;
+};
+
+std::string percent(double share) { return whole(100 * share) + '%'; }
+
+}  // namespace
+
+const Peak* Report::peak_for(DType dtype) const {
+  const auto found = std::find_if(peaks.begin(), peaks.end(),
+                                  [&](const Peak& peak) { return peak.dtype == dtype; });
+  return found != peaks.end() ? &*found : nullptr;
+}
+
+void Report::update_peak(DType dtype, std::optional<double> given) {
+  if (given && !(*given > 0 && std::isfinite(*given)))
+    throw ValueError(concat("a peak must be positive, not ", *given / 1e12, " TFLOPS"));
+  const bool is_new = peak_for(dtype) == nullptr;
+  if (is_new) peaks.push_back({dtype, given.value_or(0), given ? "given" : "measured"});
+  for (Peak& peak : peaks) {
+    if (peak.dtype == dtype && !given)
+      peak.flops_per_second =
+          std::max(peak.flops_per_second, measure_cpu_peak(dtype, is_new ? 0.2 : 0.03));
+  }
+}
+
+bool Report::all_right() const {
+  return std::none_of(rows.begin(), rows.end(),
+                      [](const Row& row) { return row.failure.has_value(); });
+}
+
+std::string Report::to_text() const {
+  std::string text = concat(cpu_info().name, ", ", get_num_threads(), " threads\n");
+  for (const Peak& peak : peaks)
+    text += concat(peak.dtype, " peak: ", significant(peak.flops_per_second / 1e12), " TFLOPS, ",
+                   peak.source, '\n');
+  std::vector<Cells> libraries = {{"meshmul", concat(version(), ", kernel: ", cpu_info().isa)}};
+  for (const auto& [name, description] : versions) libraries.push_back({name, description});
+  text += format_table(libraries, 2);
+  for (const std::string& note : notes) text += note + '\n';
+  if (rows.empty()) return text;
+
+  const Tables tables(rows);
+  const auto all = [](const Row&) { return true; };
+  text += "\nMilliseconds: median, spread (half the interquartile range), (first call)\n" +
+          tables.table(all, [](const Row& row) {
+            return concat(significant(row.seconds().value * 1e3), ' ', std::setw(3),
+                          percent(row.spread()), " (", significant(row.first_call_seconds * 1e3, 2),
+                          ')');
+          });
+  bool is_above_peak = false;
+  text += "\nTFLOPS, and share of the peak\n" + tables.table(all, [&](const Row& row) {
+    const Peak* peak = peak_for(row.problem.dtype);
+    const double share = peak != nullptr ? row.flops_per_second() / peak->flops_per_second : 0;
+    is_above_peak = is_above_peak || share > 1;
+    return concat(significant(row.flops_per_second() / 1e12), ' ', std::setw(4),
+                  peak != nullptr ? percent(share) : "", share > 1 ? "!" : "");
+  });
+  if (is_above_peak) text += "! Above 100%, so the peak is wrong for this kernel or this moment.\n";
+  const auto has_ratio = [&](const Row& row) {
+    return row.ratio && (baseline.empty() ? row.kind != "reference" : row.name != baseline);
+  };
+  if (std::any_of(rows.begin(), rows.end(), has_ratio)) {
+    text += concat("\nSpeed over ", baseline.empty() ? "the best reference" : baseline,
+                   " [95% interval]\n",
+                   tables.table(
+                       has_ratio,
+                       [](const Row& row) {
+                         return concat(rounded(row.ratio->value), " [", rounded(row.ratio->low),
+                                       ", ", rounded(row.ratio->high), ']');
+                       },
+                       true));
+  }
+  text += '\n';
+  for (const Row& row : rows) {
+    if (row.failure)
+      text += concat("FAILED: ", row.name, " at ", row.problem.label(), ": ", *row.failure, '\n');
+  }
+  return all_right() ? text + "Every result was checked, and is right.\n" : text;
+}
+
+}  // namespace meshmul::bench

@@ -1,0 +1,155 @@
+// Long runs of one product: in dependent chains, and as a sharded batch.
+#include <cstring>
+#include <numbers>
+
+#include "base/dtypes.hpp"
+#include "base/text.hpp"
+#include "bench/problem.hpp"
+#include "measure/random.hpp"
+#include "measure/timing.hpp"
+#include "meshmul/meshmul.hpp"
+
+namespace meshmul::bench {
+namespace {
+
+View writable(const ConstView& view) {
+  return {const_cast<void*>(view.data()), view.dtype(), view.shape()};
+}
+
+size_t bytes_of(const ConstView& view) { return view.size() * itemsize(view.dtype()); }
+
+/// A cosine transform, with its rows shuffled and random signs, or phases, on its columns.
+void make_orthogonal(const View& matrix, std::uint64_t seed) {
+  const int64_t n = matrix.shape()[0];
+  measure::Random random(seed);
+  Dims rows = axes_up_to(n);
+  random.shuffle(std::span(rows.begin(), rows.end()));
+  std::vector<std::complex<double>> phases(n);
+  for (auto& phase : phases)
+    phase = std::polar(1.0, std::numbers::pi * (is_complex(matrix.dtype())
+                                                    ? random.uniform()
+                                                    : static_cast<double>(random.below(2))));
+  std::vector<double> cosines(8 * n);
+  for (int64_t i = 0; i < 8 * n; ++i)
+    cosines[i] = std::sqrt(2.0 / static_cast<double>(n)) *
+                 std::cos(std::numbers::pi * static_cast<double>(i) / static_cast<double>(4 * n));
+  visit_dtype(matrix.dtype(), [&]<class T>(T) {
+    for (int64_t i = 0; i < n; ++i) {
+      for (int64_t j = 0; j < n; ++j)
+        static_cast<T*>(matrix.data())[i * n + j] =
+            convert_element<T>(phases[j] * cosines[(2 * rows[i] + 1) * (2 * j + 1) % (8 * n)]);
+    }
+  });
+}
+
+}  // namespace
+
+Row run_chains(std::int64_t size, DType dtype, const ChainSettings& settings) {
+  if (settings.length < 1 || settings.iterations < 1)
+    throw ValueError("a chain's length and the iterations must be at least 1");
+  const Problem problem = {.m = size, .n = size, .k = size, .dtype = dtype, .result_dtype = dtype};
+  check_fits(problem, 2);
+  Row row = {"meshmul", "chain", "meshmul", problem};
+  Data data(problem, settings.seed);
+  const Arrays& arrays = data.arrays();
+  if (is_inexact(dtype)) make_orthogonal(writable(arrays.lhs), settings.seed);
+  const Array start = device_put(arrays.rhs);
+  const Plan plan = Plan::matmul(arrays.lhs, arrays.rhs, arrays.out);
+
+  // The two buffers alternate so that the last product is from `rhs` into `out`, and can be
+  // checked.
+  void* const buffers[] = {arrays.out.data(), writable(arrays.rhs).data()};
+  const int batch = size < 256 ? settings.length : 1;  // products between readings of the clock
+  std::optional<Array> answer;
+  double total = 0;
+  while (std::ssize(row.samples) < settings.iterations || total < settings.duration_seconds) {
+    data.spoil_result();
+    std::memcpy(buffers[settings.length % 2], start.view().data(), bytes_of(arrays.rhs));
+    double seconds = 0;
+    for (int left = settings.length; left > 0;) {
+      const double done = (static_cast<double>(row.samples.size()) + 1 -
+                           static_cast<double>(left) / settings.length) /
+                          settings.iterations;
+      if (settings.progress &&
+          !settings.progress(
+              settings.duration_seconds > 0 ? (total + seconds) / settings.duration_seconds : done))
+        return row;
+      seconds += measure::seconds_of([&] {
+        for (int i = 0; i < batch; ++i, --left)
+          plan.run(arrays.lhs.data(), buffers[left % 2], buffers[(left - 1) % 2]);
+      });
+      if (row.first_call_seconds == 0) row.first_call_seconds = seconds / batch;
+    }
+    if (!answer) {
+      row.failure = data.check_result();
+      answer = device_put(arrays.out);
+    } else if (std::memcmp(answer->view().data(), arrays.out.data(), bytes_of(arrays.out)) != 0) {
+      row.failure = concat("after ", rounded(total), " s, chain ", row.samples.size() + 1,
+                           " differs from the first, on the same data");
+    }
+    if (row.failure) {
+      row.samples.clear();
+      break;
+    }
+    row.samples.push_back(seconds / settings.length);
+    total += seconds;
+  }
+  return row;
+}
+
+Row run_sharded_batch(const std::vector<Device>& devices, const BatchSettings& settings) {
+  const int64_t size = settings.size;
+  if (settings.iterations < 1)
+    throw ValueError(concat("iterations must be at least 1, not ", settings.iterations));
+  Row row = {"meshmul",
+             "sharded",
+             "meshmul",
+             {.m = size, .n = size, .k = size, .batch = settings.batch, .dtype = settings.dtype}};
+  check_fits(row.problem, 3);
+  // With one B, the batch is one tall product, and is checked as that.
+  Data data({.m = settings.batch * size, .n = size, .k = size, .dtype = settings.dtype},
+            settings.seed);
+  const Arrays& arrays = data.arrays();
+  const Mesh mesh(devices, {std::ssize(devices)}, {"batch"});
+  const Dims shape = {settings.batch, size, size};
+  const Array a = device_put(ConstView(arrays.lhs.data(), settings.dtype, shape),
+                             NamedSharding(mesh, {"batch"}));
+  const Array b = device_put(arrays.rhs, NamedSharding(mesh, {}));
+  const auto product = [&](const meshmul::Arrays& x) {
+    return matmul(x[0], x[1], {.preferred_element_type = arrays.out.dtype()});
+  };
+  const Jitted program = jit([&](const meshmul::Arrays& x) {
+    return meshmul::Arrays{settings.relu ? relu(product(x)) : product(x)};
+  });
+
+  std::optional<Array> result;
+  const auto call = [&] {
+    result.reset();
+    return measure::seconds_of([&] { result = program({a, b})[0].block_until_ready(); });
+  };
+  const auto check = [&] {
+    const Array plain = settings.relu ? product({a, b}) : *result;
+    data.spoil_result();
+    plain.copy_to(View(arrays.out.data(), arrays.out.dtype(), shape));
+    row.failure = data.check_result();
+    if (row.failure || !settings.relu) return;
+    const double error = jit([](const meshmul::Arrays& x) {
+                           const Array difference = relu(x[0]) - x[1];
+                           return meshmul::Arrays{max(maximum(difference, -difference)) /
+                                                  (max(maximum(x[0], -x[0])) + 1)};
+                         })({plain, *result})[0]
+                             .to_vector<double>()[0];
+    if (!(error < 1e-5)) row.failure = "the fused relu differs from relu of the product";
+  };
+  row.first_call_seconds = call();
+  check();
+  while (!row.failure && std::ssize(row.samples) < settings.iterations) {
+    row.samples.push_back(call());
+    if (settings.on_iteration && !settings.on_iteration(row.samples.back())) break;
+  }
+  if (!row.failure) check();
+  if (row.failure) row.samples.clear();
+  return row;
+}
+
+}  // namespace meshmul::bench

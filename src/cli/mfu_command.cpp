@@ -1,0 +1,121 @@
+#include <fmt/format.h>
+
+#include "cli/options.hpp"
+#include "cli/progress.hpp"
+#include "io/table.hpp"
+#include "meshmul/meshmul.hpp"
+
+namespace meshmul::cli {
+namespace {
+
+struct MfuArguments {
+  bench::BatchSettings batch;
+  ReportOptions report;
+  std::string dtype = "f16";
+  int devices = 0;
+  std::int64_t size = 0;
+  double budget_seconds = 120;
+};
+
+/// The default size is halved until it fits.
+std::int64_t fitting_size(const MfuArguments& arguments, bench::Report& report) {
+  const bench::BatchSettings& batch = arguments.batch;
+  std::vector<bench::Problem> problems;
+  for (std::int64_t size = 1; size <= batch.size; size *= 2)
+    problems.push_back(
+        {.m = size, .n = size, .k = size, .batch = batch.batch, .dtype = batch.dtype});
+  report.notes = bench::keep_within(problems, batch.iterations + (batch.relu ? 3 : 1),
+                                    arguments.budget_seconds, 3);
+  return problems.empty() ? 1 : problems.back().m;
+}
+
+void run_mfu(MfuArguments arguments) {
+  if (arguments.devices > std::ssize(devices()) && devices()[0].platform() == "cpu")
+    set_cpu_devices(arguments.devices);
+  const Mesh mesh =
+      make_mesh({arguments.devices > 0 ? arguments.devices : std::ssize(devices())}, {"batch"});
+  bench::Report report;
+  bench::BatchSettings& batch = arguments.batch;
+  batch.dtype = parse_dtype(arguments.dtype);
+  batch.size = arguments.size > 0 ? arguments.size : fitting_size(arguments, report);
+  const bench::Problem problem = {.m = batch.size,
+                                  .n = batch.size,
+                                  .k = batch.size,
+                                  .batch = batch.batch,
+                                  .dtype = batch.dtype};
+  bench::check_fits(problem, 3);
+  arguments.report.check();
+  report.update_peak(batch.dtype, arguments.report.peak());
+  const bench::Peak& peak = report.peaks[0];
+
+  fmt::print("{} x {}, {} threads\nPeak: {} TFLOPS, {}; CPU devices share it\n", mesh.size(),
+             mesh.devices()[0].device_kind(), get_num_threads(),
+             significant(peak.flops_per_second / 1e12), peak.source);
+  for (const std::string& note : report.notes) fmt::print("{}\n", note);
+  fmt::print("{}, {} into {}{}\n\n{:>9} {:>10} {:>8} {:>7}\n", problem.label(), name(batch.dtype),
+             name(problem.result()), batch.relu ? ", then relu" : "", "iteration", "ms", "TFLOPS",
+             "MFU");
+  const auto print_line = [&](const std::string& label, double seconds) {
+    const double share = problem.flops() / seconds / peak.flops_per_second;
+    fmt::print("{:>9} {:>10} {:>8} {:6.1f}%{}\n", label, significant(seconds * 1e3, 4),
+               significant(problem.flops() / seconds / 1e12), 100 * share,
+               share > 1 ? " ! above 100%, so the peak is wrong" : "");
+    std::fflush(stdout);
+  };
+  {
+    Progress progress;
+    int done = 0;
+    progress.show(0, "checking");
+    batch.on_iteration = [&](double seconds) {
+      progress.hide();
+      print_line(std::to_string(++done), seconds);
+      return progress.show(static_cast<double>(done) / batch.iterations, problem.label());
+    };
+    report.rows.push_back(bench::run_sharded_batch(mesh.devices(), batch));
+  }
+  const bench::Row& row = report.rows[0];
+  if (row.failure) {
+    fmt::print("FAILED, so no time above counts: {}\n", *row.failure);
+  } else {
+    print_line("median", row.seconds().value);
+    fmt::print(
+        "\nSpread {:.1f}%; the first call took {} ms. The result was checked, and is right.\n",
+        100 * row.spread(), significant(row.first_call_seconds * 1e3));
+  }
+  arguments.report.finish(report);
+}
+
+}  // namespace
+
+void add_mfu(CLI::App& app) {
+  const auto arguments = std::make_shared<MfuArguments>();
+  CLI::App& command = *app.add_subcommand(
+      "mfu", "Measure the share of their peak that all devices reach on a sharded batch");
+  command.add_option("--devices", arguments->devices, "How many to use (default: all)")
+      ->check(positive());
+  command.add_option("--batch", arguments->batch.batch, "Products, which are sharded")
+      ->capture_default_str()
+      ->check(positive());
+  command
+      .add_option("--size", arguments->size,
+                  "Of the square matrices (default: 4096, or less to fit the budget)")
+      ->check(positive());
+  command.add_option("--iterations", arguments->batch.iterations, "Timed calls")
+      ->capture_default_str()
+      ->check(positive());
+  command
+      .add_option("--dtype", arguments->dtype,
+                  "The operands' type; the result has the accumulator's")
+      ->capture_default_str();
+  command.add_flag("--relu", arguments->batch.relu, "Fuse a relu into the product");
+  command.add_option("--seed", arguments->batch.seed, "Of the data")->capture_default_str();
+  command
+      .add_option("--budget", arguments->budget_seconds, "Seconds that the default size may take")
+      ->capture_default_str()
+      ->check(positive());
+  arguments->report.add_to(command);
+  add_device_options(command);
+  command.callback([arguments] { run_mfu(*arguments); });
+}
+
+}  // namespace meshmul::cli

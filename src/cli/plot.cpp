@@ -1,0 +1,203 @@
+#include "cli/plot.hpp"
+
+#include <fmt/format.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "io/files.hpp"
+#include "io/table.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul::cli {
+namespace {
+
+/// Returns gnuplot's output for the script. No shell is involved.
+std::string run_gnuplot(const std::string& script) {
+  const std::array streams = {memfd_create("script", MFD_CLOEXEC),
+                              memfd_create("image", MFD_CLOEXEC),
+                              memfd_create("errors", MFD_CLOEXEC)};
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (int i = 0; i < 3; ++i) posix_spawn_file_actions_adddup2(&actions, streams[i], i);
+  std::array<char*, 3> words = {const_cast<char*>("gnuplot"),
+                                const_cast<char*>("--default-settings"), nullptr};
+  pid_t child = 0;
+  int status = 0;
+  const bool started =
+      pwrite(streams[0], script.data(), script.size(), 0) == std::ssize(script) &&
+      posix_spawnp(&child, words[0], &actions, nullptr, words.data(), environ) == 0;
+  posix_spawn_file_actions_destroy(&actions);
+  if (started) TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
+  const std::string output =
+      started ? read_text(fmt::format("/proc/self/fd/{}", streams[status == 0 ? 1 : 2]), 256 << 20)
+              : "";
+  for (const int stream : streams) close(stream);
+  if (!started)
+    throw ValueError("plots need gnuplot; on Debian or Ubuntu: apt install gnuplot-nox");
+  if (status != 0) throw ValueError("gnuplot failed: " + output.substr(0, 1000));
+  return output;
+}
+
+/// In single quotes, gnuplot expands nothing; and it reads a line at a time.
+std::string literal(std::string_view text) {
+  std::string quoted = "'";
+  for (const char letter : text.substr(0, 100)) {
+    // A quote at either end would be misread even when doubled, so all become typographic ones.
+    quoted += letter == '\''
+                  ? "\xe2\x80\x99"
+                  : std::string(1, static_cast<unsigned char>(letter) < ' ' ? ' ' : letter);
+  }
+  return quoted + "'";
+}
+
+std::string terminal_for(const std::string& path) {
+  const std::string extension = extension_of(path);
+  const char* terminal = extension == "png"                          ? "pngcairo"
+                         : extension == "svg"                        ? "svg background 'white'"
+                         : extension == "jpg" || extension == "jpeg" ? "jpeg"
+                                                                     : nullptr;
+  if (terminal == nullptr)
+    throw ValueError(fmt::format("{}: a plot's name must end in .png, .jpg or .svg", path));
+  return fmt::format("set encoding utf8\nset terminal {} size 960,560 noenhanced font 'sans,11'\n",
+                     terminal);
+}
+
+/// A script, built up from its settings, its data, and the items of its one plot command.
+class Figure {
+ public:
+  Figure(const std::vector<Record>& records, const std::string& title, const std::string& path)
+      : script_(terminal_for(path) + "set title " + literal(title) +
+                "\nset grid linecolor 'gray70'\nset key outside right top Left reverse\nset ylabel "
+                "'TFLOPS'\n") {
+    std::copy_if(records.begin(), records.end(), std::back_inserter(timed),
+                 [](const Record& record) { return record.seconds.has_value(); });
+    if (timed.empty()) throw ValueError("every kernel failed, so there is nothing to draw");
+    for (const Record& record : timed)
+      peaks[record.problem.dtype] = std::max(peaks[record.problem.dtype], record.peak / 1e12);
+  }
+
+  void set(const std::string& setting) { script_ += "set " + setting + '\n'; }
+  void add(const std::string& item, const std::string& title) {
+    items_ += fmt::format("{}{} title {}", items_.empty() ? "" : ", ", item, literal(title));
+  }
+
+  /// One series for each kernel and type.
+  template <class Position>
+  void add_series(const char* style, const Position& position_of) {
+    std::vector<std::string> names;
+    std::map<std::string, std::multimap<double, double>> series;
+    for (const Record& record : timed) {
+      const std::string label =
+          peaks.size() > 1 ? fmt::format("{} {}", record.kernel, name(record.problem.dtype))
+                           : record.kernel;
+      if (!series.contains(label)) names.push_back(label);
+      series[label].emplace(position_of(record), record.flops_per_second() / 1e12);
+    }
+    for (size_t i = 0; i < names.size(); ++i) {
+      script_ += fmt::format("$series{} << END\n", i);
+      for (const auto& [x, y] : series[names[i]]) script_ += fmt::format("{:e} {:e}\n", x, y);
+      script_ += "END\n";
+      add(fmt::format("$series{} with {} linewidth 2 linecolor {} pointtype {}", i, style,
+                      std::array{7, 6, 2, 4, 1, 3, 8}[i % 7], 5 + 2 * ((i + 1 + i / 7) % 5)),
+          names[i]);
+    }
+  }
+
+  void write(const std::string& path) const {
+    write_file(path, {run_gnuplot(script_ + "plot " + items_ + '\n')});
+  }
+
+  std::vector<Record> timed;
+  std::map<DType, double> peaks;  ///< in TFLOPS; zero if unknown
+
+ private:
+  std::string script_, items_;
+};
+
+/// The side of the cube with as many multiply-adds.
+double size_of(const Record& record) {
+  const bench::Problem& problem = record.problem;
+  return std::cbrt(static_cast<double>(problem.m) * static_cast<double>(problem.n) *
+                   static_cast<double>(problem.k));
+}
+
+}  // namespace
+
+void check_plot(const std::string& path) {
+  run_gnuplot(terminal_for(path));
+  prepare_to_write(path);
+}
+
+void draw_curves(const std::vector<Record>& records, const std::string& title,
+                 const std::string& path) {
+  Figure figure(records, title, path);
+  const auto [smallest, largest] = std::ranges::minmax(figure.timed, {}, size_of);
+  const bool are_square = std::ranges::all_of(figure.timed, [](const Record& record) {
+    return record.problem.m == record.problem.n && record.problem.n == record.problem.k;
+  });
+  figure.set(are_square ? "xlabel 'Size'" : "xlabel 'Size: the cube root of M N K'");
+  figure.set("logscale x 2");
+  figure.set(fmt::format("xrange [{:e}:{:e}]", size_of(smallest) / 1.42, size_of(largest) * 1.42));
+  figure.add_series("linespoints", size_of);
+  double top = 0;
+  int dash = 2;
+  for (const auto& pair : figure.peaks) {
+    const Record best = std::ranges::max(figure.timed, {}, [&](const Record& record) {
+      return record.problem.dtype == pair.first ? record.flops_per_second() : 0;
+    });
+    const double rate = best.flops_per_second() / 1e12;
+    top = std::max({top, pair.second, rate});
+    const bool is_on_the_right =
+        size_of(best) * size_of(best) > size_of(smallest) * size_of(largest);
+    figure.set(fmt::format(
+        "label {} at {:e},{:e} {} offset 0,1 point pointtype 6 pointsize 2.5 front",
+        literal(fmt::format("{} TFLOPS at {}", significant(rate), best.problem.label())),
+        size_of(best), rate, is_on_the_right ? "right" : "left"));
+    if (pair.second > 0)
+      figure.add(fmt::format("{:e} with lines dashtype {} linecolor 'gray30'", pair.second, dash++),
+                 fmt::format("{} peak, {}", name(pair.first), significant(pair.second)));
+  }
+  figure.set(fmt::format("yrange [0:{:e}]", 1.12 * top));
+  figure.write(path);
+}
+
+void draw_roofline(const std::vector<Record>& records, const std::string& title,
+                   const std::string& path) {
+  Figure figure(records, title, path);
+  const auto intensity = [](const Record& record) {
+    return record.problem.flops() / record.problem.bytes();
+  };
+  const auto [least, most] = std::ranges::minmax(figure.timed, {}, intensity);
+  const double bandwidth = std::ranges::max(figure.timed, {}, &Record::bandwidth).bandwidth / 1e12;
+  double top =
+      std::ranges::max(figure.timed, {}, &Record::flops_per_second).flops_per_second() / 1e12;
+  figure.add_series("points", intensity);
+  int dash = 1;
+  for (const auto& [dtype, peak] : figure.peaks) {
+    if (peak == 0 || bandwidth == 0)
+      throw ValueError("a roofline needs the columns peak_tflops and memory_gb_per_s");
+    top = std::max(top, peak);
+    figure.add(
+        fmt::format(
+            "(x * {0:e} < {1:e} ? x * {0:e} : {1:e}) with lines dashtype {2} linecolor 'gray30'",
+            bandwidth, peak, dash++),
+        fmt::format("{} roof, {} GB/s", name(dtype), significant(bandwidth * 1e3)));
+  }
+  figure.set("xlabel 'Arithmetic intensity, flop/byte'");
+  figure.set("logscale xy");
+  figure.set("samples 500");
+  figure.set(fmt::format("xrange [{:e}:{:e}]", std::min(intensity(least), top / bandwidth / 4) / 2,
+                         std::max(intensity(most), top / bandwidth) * 2));
+  figure.set(fmt::format("yrange [*:{:e}]", 1.5 * top));
+  figure.write(path);
+}
+
+}  // namespace meshmul::cli

@@ -1,0 +1,161 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "cli/options.hpp"
+#include "cli/plot.hpp"
+#include "cli/progress.hpp"
+#include "cli/shapes.hpp"
+#include "io/table.hpp"
+#include "meshmul/meshmul.hpp"
+
+namespace meshmul::cli {
+namespace {
+
+struct SweepArguments {
+  std::vector<std::string> sizes, dtypes = {"f32"};
+  bench::ChainSettings chains;
+  ReportOptions report;
+  std::string plot;
+  double duration_seconds = 0, budget_seconds = 120;
+};
+
+std::vector<bench::Problem> problems_of(const SweepArguments& arguments, bench::Report& report) {
+  const std::vector<std::string> defaults = {"32",   "64",   "128",  "256",  "512", "1024",
+                                             "1536", "2048", "4096", "6144", "8192"};
+  std::vector<bench::Problem> all;
+  for (const std::string& dtype : arguments.dtypes) {
+    std::vector<bench::Problem> problems;
+    for (const std::string& size : arguments.sizes.empty() ? defaults : arguments.sizes) {
+      const bench::Problem& problem = problems.emplace_back(
+          parse_size(size, {.dtype = parse_dtype(dtype), .result_dtype = parse_dtype(dtype)}));
+      if (problem.m != problem.n || problem.m != problem.k)
+        throw ValueError(fmt::format("a sweep's sizes are square, not {}", size));
+      if (!arguments.sizes.empty()) bench::check_fits(problem, 2);
+    }
+    if (arguments.sizes.empty()) {
+      const double calls =
+          static_cast<double>(arguments.chains.length) * arguments.chains.iterations;
+      std::ranges::move(
+          bench::keep_within(
+              problems, calls,
+              arguments.budget_seconds / static_cast<double>(arguments.dtypes.size()), 2),
+          std::back_inserter(report.notes));
+    }
+    all.insert(all.end(), problems.begin(), problems.end());
+  }
+  return all;
+}
+
+/// Prints the rate in each tenth of the run, and whether it fell.
+void report_burn_in(const bench::Row& row) {
+  if (row.failure) return fmt::print("Burn-in FAILED: {}\n", *row.failure);
+  const auto count = std::ssize(row.samples);
+  const auto rate = [&](std::ptrdiff_t first, std::ptrdiff_t last) {
+    bench::Row part = row;
+    part.samples.assign(row.samples.begin() + first, row.samples.begin() + last);
+    return part.flops_per_second() / 1e12;
+  };
+  fmt::print("Burn-in of {} {}: {} chains, no wrong result\n  TFLOPS over time:",
+             name(row.problem.dtype), row.problem.label(), count);
+  const std::ptrdiff_t parts = std::min<std::ptrdiff_t>(count, 10);
+  for (std::ptrdiff_t i = 0; i < parts; ++i)
+    fmt::print(" {}", significant(rate(count * i / parts, count * (i + 1) / parts)));
+  if (count < 4) return fmt::print("\n  Too few chains to judge throttling\n");
+  const double kept = rate(count - count / 4, count) / rate(0, count / 4);
+  fmt::print("\n  {}: the last quarter ran at {:.0f}% of the first\n",
+             kept < 0.9 ? "THROTTLING, or another load" : "No throttling", 100 * kept);
+}
+
+void run_sweep(SweepArguments arguments) {
+  bench::Report report;
+  const std::vector<bench::Problem> problems = problems_of(arguments, report);
+  arguments.report.check();
+  if (!arguments.plot.empty()) check_plot(arguments.plot);
+  const auto run = [&](const bench::Problem& problem, const bench::ChainSettings& given,
+                       double done, double share_of_all) {
+    Progress progress;
+    bench::ChainSettings settings = given;
+    settings.progress = [&](double share) {
+      return progress.show(done + share * share_of_all, problem.label());
+    };
+    return bench::run_chains(problem.m, problem.dtype, settings);
+  };
+  for (const bench::Problem& problem : problems) {
+    report.update_peak(problem.dtype, arguments.report.peak());
+    const auto count = static_cast<double>(problems.size());
+    bench::Row row =
+        run(problem, arguments.chains, static_cast<double>(report.rows.size()) / count, 1 / count);
+    if (Progress::interrupted()) break;
+    report.rows.push_back(std::move(row));
+  }
+  fmt::print("{}", report.to_text());
+
+  std::vector<bench::Row> burn_ins;
+  for (const bench::Peak& peak : report.peaks) {
+    const auto rate = [&](const bench::Row& row) {
+      return row.problem.dtype == peak.dtype && !row.failure ? row.flops_per_second() : 0;
+    };
+    const auto best = std::ranges::max_element(report.rows, {}, rate);
+    if (best == report.rows.end() || rate(*best) == 0) continue;
+    fmt::print("Highest sustained {} rate: {} TFLOPS at size {}, {:.0f}% of the peak\n",
+               name(peak.dtype), significant(rate(*best) / 1e12), best->problem.m,
+               100 * rate(*best) / peak.flops_per_second);
+    if (arguments.duration_seconds == 0 || Progress::interrupted()) continue;
+    std::fflush(stdout);
+    bench::ChainSettings settings = arguments.chains;
+    settings.iterations = 1;
+    settings.duration_seconds =
+        arguments.duration_seconds / static_cast<double>(report.peaks.size());
+    bench::Row row = run(best->problem, settings, 0, 1);
+    row.name = row.group = "burn-in";
+    if (row.samples.empty() && !row.failure) continue;
+    report_burn_in(burn_ins.emplace_back(std::move(row)));
+  }
+  const std::vector<Record> records = records_of(report);
+  report.rows.insert(report.rows.end(), burn_ins.begin(), burn_ins.end());
+  try {
+    if (!arguments.plot.empty() && !records.empty())
+      draw_curves(records, cpu_info().name, arguments.plot);
+  } catch (const Error&) {
+    arguments.report.finish(report);
+    throw;
+  }
+  arguments.report.finish(report);
+}
+
+}  // namespace
+
+void add_sweep(CLI::App& app) {
+  const auto arguments = std::make_shared<SweepArguments>();
+  CLI::App& command = *app.add_subcommand(
+      "sweep", "Find the highest sustained rate and its size, with chains of dependent products");
+  command
+      .add_option("--sizes", arguments->sizes,
+                  "Square sizes (default: those from 32 to 8192 that fit the budget)")
+      ->delimiter(',');
+  command.add_option("--dtype", arguments->dtypes, "One type or several (default: f32)")
+      ->delimiter(',');
+  command.add_option("--iterations", arguments->chains.iterations, "Chains at each size")
+      ->capture_default_str()
+      ->check(positive());
+  command.add_option("--chain", arguments->chains.length, "Products in a chain")
+      ->capture_default_str()
+      ->check(positive());
+  command
+      .add_option("--duration", arguments->duration_seconds,
+                  "Then burn in at the best size for so many seconds")
+      ->check(positive());
+  command.add_option("--plot", arguments->plot, "Draw the curves to a png, jpg or svg file");
+  command.add_option("--seed", arguments->chains.seed, "Of the data")->capture_default_str();
+  command
+      .add_option("--budget", arguments->budget_seconds, "Seconds that the default sizes may take")
+      ->capture_default_str()
+      ->check(positive());
+  arguments->report.add_to(command);
+  add_device_options(command);
+  command.callback([arguments] { run_sweep(*arguments); });
+}
+
+}  // namespace meshmul::cli

@@ -1,0 +1,45 @@
+#include "conformance/suite.hpp"
+
+#include "conformance/contractions.hpp"
+#include "conformance/trial.hpp"
+
+namespace meshmul::conformance {
+
+std::map<std::string, Outcome> run_suite(backend::Device& device, const SuiteSettings& settings) {
+  std::map<std::string, Outcome> outcomes;
+  Random random(settings.seed);
+  const auto try_all = [&](const Contraction& contraction, Values values) {
+    std::vector<backend::Config> configs = device.candidates(contraction);
+    std::erase_if(configs, [&](const auto& config) {
+      return contraction.flops() > 0 && settings.is_wanted && !settings.is_wanted(config.kernel);
+    });
+    if (configs.empty()) return;
+    Trial trial(contraction, values, random_scaling(contraction.c_type, random), random);
+    for (backend::Config& config : configs) {
+      Outcome& outcome = outcomes[config.kernel];
+      for (int pass = 0; pass < 2 && !outcome.failure; ++pass, ++outcome.runs) {
+        outcome.failure = trial.fault_of(device, *device.prepare(contraction, config));
+        // Small blocks bring every loop's edges into a small problem.
+        for (auto& [name, value] : config.parameters) {
+          if (name.starts_with("block_") && random.below(3) > 0) value = 1 + random.below(40);
+          if (name == "slices") value = 1 + random.below(3) * random.below(2);
+        }
+      }
+    }
+  };
+  const std::span<const Types> combinations = type_combinations();
+  for (const Types& types : combinations) {
+    if (settings.progress && !settings.progress(static_cast<double>(&types - combinations.data()) /
+                                                static_cast<double>(combinations.size())))
+      break;
+    for (int i = 0; i < settings.cases_per_type; ++i)
+      try_all(random_contraction(types, i % 4 == 3 ? 200'000 : 20'000, random),
+              static_cast<Values>(i % 3));
+    // Whatever the dice, these layouts suit every kernel, and fill its largest tile.
+    for (const int transposes : {0, 2})
+      try_all(matrix_product(types, 19, 70, 37, transposes), Values::real);
+  }
+  return outcomes;
+}
+
+}  // namespace meshmul::conformance

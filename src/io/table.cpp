@@ -1,0 +1,37 @@
+#include "io/table.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/text.hpp"
+
+namespace meshmul {
+
+std::string format_table(const std::vector<Cells>& rows, std::size_t left_columns) {
+  std::vector<std::size_t> widths;
+  for (const Cells& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const Cells& row : rows) {
+    std::string line;
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - row[i].size(), ' ');
+      line += (i < left_columns ? row[i] + padding : padding + row[i]) + "  ";
+    }
+    std::replace_if(
+        line.begin(), line.end(), [](unsigned char letter) { return letter < ' '; }, '?');
+    text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
+  }
+  return text;
+}
+
+std::string significant(double value, int digits) {
+  const int whole_digits = std::isnormal(value)
+                               ? static_cast<int>(std::floor(std::log10(std::fabs(value)))) + 1
+                               : digits;
+  return concat(std::fixed, std::setprecision(std::max(digits - whole_digits, 0)), value);
+}
+
+}  // namespace meshmul
