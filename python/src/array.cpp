@@ -78,6 +78,9 @@ std::vector<IndexedShard> shards_of(const Array& array) {
   return shards;
 }
 
+/// Shares the memory and the format, but outlives a donation of the original.
+Array twin(const Array& array) { return reshape(array, array.shape()); }
+
 std::int64_t length_of(const Array& array) {
   if (array.ndim() == 0) throw TypeError("an array with no axes has no length");
   return array.shape()[0];
@@ -171,6 +174,8 @@ void add_array(nb::module_& module) {
              return nb::make_tuple(nb::module_::import_("meshmul").attr("_restore_array"),
                                    nb::make_tuple(as_numpy(array)));
            })
+      .def("__copy__", twin)
+      .def("__deepcopy__", [](const Array& array, nb::handle /*memo*/) { return twin(array); })
       .def("__repr__", represent)
       .def("__str__",
            [](const Array& array) {

@@ -79,7 +79,7 @@ void add_methods(nb::class_<Array> type) {
       .def(
           "transpose",
           [](handle x, const nb::args& axes) {
-            return call(transpose, x, axes.size() == 0 ? std::nullopt : axes_from(spread(axes)));
+            return call(transpose, x, axes.empty() ? std::nullopt : axes_from(spread(axes)));
           },
           "See `meshmul.transpose`.")
       .def(
@@ -109,8 +109,17 @@ void add_operations(nb::module_& module) {
   for (const auto& [name, function, doc] : reductions) {
     module.def(name, reduction(function), "x"_a, "axis"_a = nb::none(), nb::kw_only(),
                "keepdims"_a = false, doc);
-    type.def(name, reduction(function), "axis"_a = nb::none(), nb::kw_only(), "keepdims"_a = false,
-             doc);
+    // numpy.sum(x) calls the method, with these two further arguments.
+    type.def(
+        name,
+        [reduce = reduction(function)](handle x, handle axis, handle dtype, handle out,
+                                       bool keepdims) {
+          if (!out.is_none()) throw TypeError("a reduction takes no out");
+          if (dtype.is_none()) return reduce(x, axis, keepdims);
+          return reduce(x.attr("astype")(dtype), axis, keepdims).astype(dtype_from(dtype));
+        },
+        "axis"_a = nb::none(), nb::kw_only(), "dtype"_a = nb::none(), "out"_a = nb::none(),
+        "keepdims"_a = false, doc);
   }
   module.def("maximum", binary(maximum), "x"_a, "y"_a,
              "The larger of each pair of elements; NaN if either is.");

@@ -52,7 +52,7 @@ class Cache {
     }
     ++misses_;
     lock.unlock();
-    const Key kept = key;  // the caller's may be reused meanwhile
+    Key kept = key;  // the caller's may be reused meanwhile
     Value value = make();
     typename Entries::node_type evicted;
     lock.lock();
@@ -61,7 +61,7 @@ class Cache {
           entries_.begin(), entries_.end(),
           [](const auto& x, const auto& y) { return x.second.last_use < y.second.last_use; }));
     }
-    entries_.try_emplace(kept, Entry{value, ++clock_});
+    entries_.try_emplace(std::move(kept), Entry{value, ++clock_});
     lock.unlock();
     return value;
   }

@@ -145,7 +145,11 @@ std::vector<Problem> parse_shapes(std::string_view text, const Problem& defaults
     const Header header(*first);
     std::vector<Problem> problems;
     for (auto row = first + 1; row != rows.end(); ++row) {
-      if (row->cells == first->cells || row->cells[0].starts_with('#')) continue;
+      // A comment, unlike a spreadsheet's error such as #N/A, has no capital after its mark.
+      const std::string& start = row->cells[0];
+      const bool is_comment =
+          start.starts_with('#') && std::isupper(static_cast<unsigned char>(start[1])) == 0;
+      if (row->cells == first->cells || is_comment) continue;
       try {
         problems.push_back(header.read(*row, defaults));
       } catch (const Error& error) {

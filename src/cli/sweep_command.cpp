@@ -68,7 +68,7 @@ void report_burn_in(const bench::Row& row) {
              kept < 0.9 ? "THROTTLING, or another load" : "No throttling", 100 * kept);
 }
 
-void run_sweep(SweepArguments arguments) {
+void run_sweep(const SweepArguments& arguments) {
   bench::Report report;
   const std::vector<bench::Problem> problems = problems_of(arguments, report);
   arguments.report.check();

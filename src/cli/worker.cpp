@@ -117,8 +117,8 @@ class Process {
     for (std::string& text : texts) pointers.push_back(text.data());
     pointers.push_back(nullptr);
     std::array<int, 2> sockets{};
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sockets.data()) != 0 ||
-        (pid_ = fork()) < 0) {
+    pid_ = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sockets.data()) == 0 ? fork() : -1;
+    if (pid_ < 0) {
       throw Error(fmt::format("cannot start a process: {}", std::strerror(errno)));
     }
     if (pid_ == 0) {

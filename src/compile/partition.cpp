@@ -171,7 +171,7 @@ class Partitioner {
     Dims labels = {std::ssize(node.equation.extents)};
     for (const int64_t label : node.equation.output) labels.push_back(label);
     node.equation.extents.push_back(choice.stack->dims[0]);
-    node.equation.output = labels;
+    node.equation.output = std::move(labels);
     node.shape = *choice.stack;
     const bool scatters = !(*choice.summed == choice.result);
     total.inputs = {

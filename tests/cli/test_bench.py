@@ -65,6 +65,11 @@ def test_shapes_as_spreadsheets_save_them(command, tmp_path, text):
     )
 
 
+def test_a_spreadsheets_error_is_no_comment(command, tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k\n# small\n1,2,3\n#N/A,2,3\n")
+    assert "line 4" in command("bench", "--shapes", "shapes.csv", status=2).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

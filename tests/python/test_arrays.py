@@ -1,5 +1,6 @@
 """What may be an operand or an `out`, and how results get back to other libraries."""
 
+import copy
 import gc
 import pickle
 
@@ -111,6 +112,11 @@ def test_array_methods():
     assert pickle.loads(pickle.dumps(x)).tolist() == X.tolist()
     assert repr(x) == "Array([[0., 1., 2.],\n       [3., 4., 5.]], dtype=float32)"
     assert x.block_until_ready() is x
+    assert (np.sum(x), np.max(x), np.mean(x, dtype="f8").dtype) == (15, 5, "f8")
+    placed = mm.device_put(
+        x, mm.Format(mm.Layout((1, 0)), mm.SingleDeviceSharding(mm.devices()[1]))
+    )
+    assert copy.deepcopy(placed).format == placed.format
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,8 @@ void choose_prefetches(Schedule& s, const Problem& p) {
   s.fetch_c = p.m * p.n * p.c.size() > cpu.l2 / 2;
   if (!cpu.costly_prefetch) return;
   if (s.copy_b)
-    s.fetch_b = s.fetch_b && p.m > 2 * s.kernel->rows && is_in_memory(p.b, p.batch * p.k * p.n);
+    s.fetch_b = s.fetch_b &&
+                (p.m > 32 || (p.m > 2 * s.kernel->rows && is_in_memory(p.b, p.batch * p.k * p.n)));
   if (s.block_k < 192) s.fetch_c = s.fetch_c && !p.c.columns.is_linear();
 }
 
