@@ -126,7 +126,7 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   } else if (!s.pack_b && kernel.interleave == 1 && p.b.columns.is_linear() &&
              p.k * std::abs(p.b.rows.stride()) > cpu.l1 && p.m <= kernel.rows && p.n > 4 * tile_n) {
     // B is used once: read a few of its rows at a time, from end to end.
-    depth = p.m == 1 ? 8 : 16;
+    depth = p.m == 1 && kernel.lanes * word < 64 ? 8 : 16;
     b_bytes = depth * cpu.l2 / 4 / p.m;
     slices = std::clamp<int64_t>(p.k / 128, 1, 8);  // so that threads need not shorten the rows
   } else if (!s.pack_b && !p.b.columns.is_linear() && p.m > kernel.rows && p.m <= 256 &&
