@@ -20,6 +20,12 @@ struct Wishes {
 
 double real(int64_t value) { return static_cast<double>(value); }
 
+/// A product of sizes. Broadcast extents may be vast, so it stops at a value beyond every cache.
+template <class... Sizes>
+int64_t times(Sizes... sizes) {
+  return static_cast<int64_t>(std::min((real(sizes) * ...), 0x1p50));
+}
+
 // What a kernel can do.
 
 bool is_byte(DType type) { return itemsize(type) == 1; }
@@ -85,7 +91,8 @@ bool can_write_c(const KernelInfo& kernel, const Problem& p) {
 /// Whether `count` lines, `stride` bytes apart, stay in the first-level cache together.
 bool stays_in_l1(int64_t count, int64_t stride) {
   constexpr int64_t way_bytes = 4096;  // addresses this far apart compete for one set
-  return count * std::clamp<int64_t>(std::gcd(stride, way_bytes), 64, way_bytes) <= hardware().l1;
+  return times(count, std::clamp<int64_t>(std::gcd(stride, way_bytes), 64, way_bytes)) <=
+         hardware().l1;
 }
 
 /// Whether so many elements are likely to come from main memory, given that others share the cache.
@@ -95,7 +102,7 @@ bool is_in_memory(const Matrices& array, int64_t elements) {
 
 bool should_pack_a(const KernelInfo& kernel, const Problem& p) {
   const int64_t step = std::abs(p.a.columns.stride());
-  return step * kernel.rows > 1024 && !stays_in_l1(p.k, step);
+  return times(step, kernel.rows) > 1024 && !stays_in_l1(p.k, step);
 }
 
 bool should_pack_b(const KernelInfo& kernel, const Problem& p) {
@@ -130,15 +137,15 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
     b_bytes = depth * cpu.l2 / 4 / p.m;
     slices = std::clamp<int64_t>(p.k / 128, 1, 8);  // so that threads need not shorten the rows
   } else if (!s.pack_b && !p.b.columns.is_linear() && p.m > kernel.rows && p.m <= 256 &&
-             (p.m > 32 || !is_in_memory(p.b, p.k * p.n))) {
+             (p.m > 32 || !is_in_memory(p.b, times(p.k, p.n)))) {
     // B lies in panels, each of which is one stream; and all of A's rows stay in cache.
     depth = (cpu.l2 >= 1 << 20 ? 4096 : 2048) / word;
     b_bytes = cpu.l2 / 5;
-  } else if (s.copy_b && p.m <= 32 && cpu.costly_prefetch && is_in_memory(p.b, p.k * p.n)) {
+  } else if (s.copy_b && p.m <= 32 && cpu.costly_prefetch && is_in_memory(p.b, times(p.k, p.n))) {
     // Longer rows leave more of the fetching to the hardware.
     depth = p.m <= 2 * kernel.rows ? 32 : 128;
     b_bytes = depth * 2048;
-  } else if (p.n * p.parts() * word * depth < b_bytes) {
+  } else if (times(p.n, p.parts(), word, depth) < b_bytes) {
     depth = std::min<int64_t>(b_bytes / word / round_up(p.n * p.parts(), kernel.columns), 4096);
   }
   s.block_k = wishes.block_k > 0 ? round_up(std::min(wishes.block_k, p.k), kernel.interleave)
@@ -166,19 +173,20 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
 
 void choose_prefetches(Schedule& s, const Problem& p) {
   const Hardware& cpu = hardware();
-  const int64_t a_bytes = p.m * p.k * p.a.size();
-  const int64_t b_bytes = p.k * p.n * p.b.size();
+  const int64_t a_bytes = times(p.m, p.k, p.a.size());
+  const int64_t b_bytes = times(p.k, p.n, p.b.size());
   // The hardware keeps up with long rows, with a B that is read once, and with tiny matrices.
   s.fetch_a = (s.pack_a || p.a.is_dense(p.a.columns)) && s.block_k * p.a.size() < 2048 &&
-              a_bytes >= 4096 && p.batch * a_bytes > cpu.l2 / 2;
+              a_bytes >= 4096 && times(p.batch, a_bytes) > cpu.l2 / 2;
   const bool has_lines = p.b.columns.stride() == p.b.size() || p.b.rows.stride() == p.b.size();
   const bool is_reused = s.kernel->form == Form::outer && p.m > s.kernel->rows && b_bytes >= 4096;
-  s.fetch_b = has_lines && (s.pack_b || is_reused) && p.batch * b_bytes > cpu.l2;
+  s.fetch_b = has_lines && (s.pack_b || is_reused) && times(p.batch, b_bytes) > cpu.l2;
   s.fetch_c = p.m * p.n * p.c.size() > cpu.l2 / 2;
   if (!cpu.costly_prefetch) return;
   if (s.copy_b)
-    s.fetch_b = s.fetch_b &&
-                (p.m > 32 || (p.m > 2 * s.kernel->rows && is_in_memory(p.b, p.batch * p.k * p.n)));
+    s.fetch_b =
+        s.fetch_b &&
+        (p.m > 32 || (p.m > 2 * s.kernel->rows && is_in_memory(p.b, times(p.batch, p.k, p.n))));
   if (s.block_k < 192) s.fetch_c = s.fetch_c && !p.c.columns.is_linear();
 }
 
@@ -208,7 +216,7 @@ double multiply_cycles(const KernelInfo& kernel, const Problem& p, const Schedul
     const double tiles = real(columns / kernel.columns) * step(kernel.columns) +
                          real(columns % kernel.columns) * step(1);
     // Each vector of A serves only a few columns, so the second-level cache cannot feed them.
-    const double feeding = p.m * p.k * itemsize(kernel.c_type) > hardware().l1 / 2 ? 2 : 1.3;
+    const double feeding = times(p.m, p.k, itemsize(kernel.c_type)) > hardware().l1 / 2 ? 2 : 1.3;
     return feeding * strips * tiles * (depth / kernel.lanes + 1) + 6 * real(p.m) * real(columns);
   }
   const int64_t rest = columns % kernel.columns;
@@ -223,8 +231,9 @@ void estimate(Schedule& s, const Problem& p) {
   s.a_cycles =
       s.pack_a
           ? copy_cycles(p.a.run(p.a.columns, p.k), p.a.run(p.a.rows, p.m), p.a.size()) + reading
-      : p.a.is_dense(p.a.columns) || stays_in_l1(p.k * ceil_div(p.m, 16), 64) ? 0
-                                                                              : 0.15 * p.a.size();
+      : p.a.is_dense(p.a.columns) || stays_in_l1(times(p.k, ceil_div(p.m, 16)), 64)
+          ? 0
+          : 0.15 * p.a.size();
   s.b_cycles =
       s.pack_b
           ? copy_cycles(p.b.run(p.b.columns, p.n), p.b.run(p.b.rows, p.k), p.b.size()) * p.parts() +
