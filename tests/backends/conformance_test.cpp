@@ -54,6 +54,17 @@ TEST_P(Conformance, AShortLastBlockStopsAtThePage) {
   }
 }
 
+TEST_P(Conformance, OneLongRow) {
+  Random random(10);
+  for (const Types types : type_combinations()) {
+    for (const int transposes : {0, 2}) {
+      Trial trial(matrix_product(types, 1, 603, 40, transposes, 2), Values::whole,
+                  random_scaling(types.c, random), random);
+      ASSERT_TRUE(check_all(trial));
+    }
+  }
+}
+
 TEST_P(Conformance, EveryTileShape) {
   Random random(3);
   for (const Types types : {singles,

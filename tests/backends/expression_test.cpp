@@ -140,9 +140,9 @@ TEST_P(Expressions, WeightsAreReadInTheirOwnTiling) {
   for (const Types types : type_combinations()) {
     for (const int64_t k : {64, 37}) {
       const Layout layout({0, 1}, device().weight_tiling(types.a, types.b, types.c, k));
-      const auto maps = storage_of(layout, {k, 150}).axes;
+      const auto maps = storage_of(layout, {k, 300}).axes;
       for (const int64_t m : {1, 9, 70}) {
-        Contraction product = matrix_product(types, m, 150, k);
+        Contraction product = matrix_product(types, m, 300, k);
         product.k[0].b = maps[0];
         product.n[0].b = maps[1];
         Trial trial(product, Values::whole, {}, random);

@@ -15,6 +15,8 @@ int64_t depth_in_words(int64_t k, const Problem& p, const KernelInfo& kernel) {
   return kernel.interleave == 1 ? k * p.parts() : ceil_div(k, kernel.interleave);
 }
 
+constexpr auto flipped = [](byte value) { return value ^ byte{0x80}; };
+
 int64_t word_size(const Schedule& s) { return itemsize(s.kernel->c_type); }
 
 /// A complex row (re, im, ...) of B becomes two real rows: itself, for the real parts of A, and
@@ -139,21 +141,24 @@ void RowSource::load(const byte* a, Range m, Range k) {
   block_ = packed_;
   row_stride_ = padded_row(depth_in_words(k.size(), p, *schedule_.kernel) * word_stride_);
   const bool flips = flips_a(p, *schedule_.kernel);
-  const int64_t group = flips && depth.axis.runs[0] > 1 ? max_pack_lanes : m.size();  // in cache
-  for (int64_t first = 0; first < m.size(); first += group) {
-    const Axis lanes = slice(rows.axis, first, group);
-    byte* packed = packed_ + first * row_stride_;
-    packer_.as_rows({.source = a + rows.origin + depth.origin,
-                     .lanes = lanes,
-                     .depth = depth.axis,
-                     .packed = packed,
-                     .major = row_stride_,
-                     .step = 0,
-                     .width = 0});
-    if (flips)
-      std::for_each(packed, packed + lanes.count * row_stride_,
-                    [](byte& value) { value ^= byte{0x80}; });
+  const byte* source = a + rows.origin + depth.origin;
+  if (flips && p.a.is_dense(p.a.columns)) {
+    for (int64_t i = 0; i < m.size(); ++i) {
+      byte* row = packed_ + i * row_stride_;
+      std::fill(std::transform(source + rows.axis.offsets[i],
+                               source + rows.axis.offsets[i] + k.size(), row, flipped),
+                row + round_up(k.size(), 4), flipped({}));
+    }
+    return;
   }
+  packer_.as_rows({.source = source,
+                   .lanes = rows.axis,
+                   .depth = depth.axis,
+                   .packed = packed_,
+                   .major = row_stride_,
+                   .step = 0,
+                   .width = 0});
+  if (flips) std::transform(packed_, packed_ + m.size() * row_stride_, packed_, flipped);
 }
 
 void RowSource::describe(BlockArgs& args, Range m) const {

@@ -37,7 +37,7 @@ Partition::Partition(const Problem& p, const Schedule& s, int threads, bool stag
   const auto wanted =
       static_cast<int64_t>(std::clamp(s.cycles / min_task_cycles / threads, 1.0, 8.0)) * threads;
   batch_ = Cut(p.batch, std::min(p.batch, wanted), 1);
-  if (count() >= wanted) return;
+  if (count() >= wanted || (count() >= 2 * threads && count() % threads == 0)) return;
 
   // Each cut across the columns brings in A once more, and each across the rows, B.
   const auto real = [](int64_t value) { return static_cast<double>(value); };

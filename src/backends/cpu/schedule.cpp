@@ -133,10 +133,14 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   } else if (!s.pack_b && kernel.interleave == 1 && p.b.columns.is_linear() &&
              p.k * std::abs(p.b.rows.stride()) > cpu.l1 && p.m <= kernel.rows && p.n > 4 * tile_n) {
     // B is used once: read a few of its rows at a time, from end to end.
-    depth = p.m == 1 && kernel.lanes * word < 64 ? 8 : 16;
+    depth = p.m > 1 ? 16 : kernel.lanes * word < 64 ? 8 : 32;
     b_bytes = depth * cpu.l2 / 4 / p.m;
     slices = std::clamp<int64_t>(p.k / 128, 1, 8);  // so that threads need not shorten the rows
-  } else if (!s.pack_b && !p.b.columns.is_linear() && p.m > kernel.rows && p.m <= 256 &&
+  } else if (!s.pack_b && !p.b.columns.is_linear() && p.m <= kernel.rows) {
+    // B lies in panels, and is used once: read each from end to end.
+    depth = 4096;
+    b_bytes = int64_t{1} << 30;
+  } else if (!s.pack_b && !p.b.columns.is_linear() && p.m <= 256 &&
              (p.m > 32 || !is_in_memory(p.b, times(p.k, p.n)))) {
     // B lies in panels, each of which is one stream; and all of A's rows stay in cache.
     depth = (cpu.l2 >= 1 << 20 ? 4096 : 2048) / word;

@@ -71,6 +71,25 @@ struct Words32 {
     }
   }
 
+  /// Turns four rows of bytes into words that hold one byte of each.
+  MESHMUL_INLINE static void interleave_bytes(Vec (&rows)[4]) {
+    __m256i words[4];
+    MESHMUL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto pairs = [half](Vec x, Vec y) {
+        return half == 0 ? _mm256_unpacklo_epi8(__m256i(x), __m256i(y))
+                         : _mm256_unpackhi_epi8(__m256i(x), __m256i(y));
+      };
+      words[2 * half] = _mm256_unpacklo_epi16(pairs(rows[0], rows[1]), pairs(rows[2], rows[3]));
+      words[2 * half + 1] = _mm256_unpackhi_epi16(pairs(rows[0], rows[1]), pairs(rows[2], rows[3]));
+    }
+    MESHMUL_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      rows[i] = Vec(_mm256_permute2x128_si256(words[2 * i], words[2 * i + 1], 0x20));
+      rows[i + 2] = Vec(_mm256_permute2x128_si256(words[2 * i], words[2 * i + 1], 0x31));
+    }
+  }
+
   template <int Size>
   MESHMUL_INLINE static Vec spread(const byte* from) {
     if constexpr (Size == 1) {

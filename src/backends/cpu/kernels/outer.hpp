@@ -13,6 +13,7 @@ class Outer {
   using TileFunction = void (*)(const BlockArgs&, SweepArgs&);
   static constexpr int width = Vectors * S::lanes;
   static constexpr int packed_step = width * Op::word;
+  static constexpr int row_panels = (S::bytes == 64 ? 16 : 8) / Vectors;
   static constexpr bool can_copy = Op::interleave == 1;
   using OnCopy =
       Outer<std::conditional_t<std::is_void_v<typename Op::OnCopy>, Op, typename Op::OnCopy>, Rows,
@@ -120,19 +121,58 @@ class Outer {
     sweep.c_next = args.c_columns != nullptr ? 0 : packed_step;
     sweep.columns_next = args.c_columns != nullptr ? width : 0;
     sweep.start_next = packed_step;
-    if (whole > 0) (is_copying ? tables.copying : tile_for(rows, width, reads_copy))(args, sweep);
-    if (args.columns == whole * width) return;
-
-    sweep.count = 1;
-    sweep.b += whole * sweep.b_next;
-    sweep.c += whole * sweep.c_next;
-    sweep.columns += whole * sweep.columns_next;
-    if (args.start != nullptr) sweep.start += whole * packed_step;
-    if (whole > 0) sweep.next_a = 0;
-    if (is_copying) copy_last_panel(args, sweep, args.copy + whole * args.copy_panel);
-    tile_for(rows, args.columns, reads_copy)(args, sweep);
+    const auto skip = [&](int64_t panels) {
+      sweep.b += panels * sweep.b_next;
+      sweep.c += panels * sweep.c_next;
+      sweep.columns += panels * sweep.columns_next;
+      if (args.start != nullptr) sweep.start += panels * packed_step;
+    };
+    if (args.rows == 1 && args.c_columns == nullptr && !reads_copy) {
+      for (; sweep.count >= row_panels; sweep.count -= row_panels, skip(row_panels))
+        multiply_row(args, sweep);
+    }
+    if (sweep.count > 0)
+      (is_copying ? tables.copying : tile_for(rows, width, reads_copy))(args, sweep);
+    if (args.columns > whole * width) {
+      skip(sweep.count);
+      sweep.count = 1;
+      if (whole > 0) sweep.next_a = 0;
+      if (is_copying) copy_last_panel(args, sweep, args.copy + whole * args.copy_panel);
+      tile_for(rows, args.columns, reads_copy)(args, sweep);
+    }
     sweep.columns = columns;
     sweep.start = args.start;
+  }
+
+  /// A single row takes several panels at once, since memory serves several streams faster than
+  /// one. Its arithmetic is a tile's, so the bits are the same.
+  [[gnu::noinline]] static void multiply_row(const BlockArgs& args, const SweepArgs& sweep) {
+    using Vec = typename S::Vec;
+    constexpr int count = row_panels * Vectors;
+    Vec sums[count];
+    MESHMUL_UNROLL
+    for (int j = 0; j < count; ++j)
+      sums[j] = Op::interleave == 4 && sweep.start != nullptr
+                    ? read<Vec>(sweep.start + j * S::bytes)
+                    : Vec{};
+    const byte* a = sweep.a + (args.a_rows != nullptr ? args.a_rows[0] : 0);
+    const byte* b = sweep.b;
+    for (int64_t k = 0; k < args.depth; ++k, a += args.a_step, b += sweep.b_step) {
+      const Vec word = S::splat(read<typename S::Scalar>(a));
+      MESHMUL_UNROLL
+      for (int j = 0; j < count; ++j)
+        sums[j] = Op::multiply_add(
+            word, Op::load_b(b + j / Vectors * sweep.b_next + j % Vectors * S::lanes * Op::b_word),
+            sums[j]);
+    }
+    byte* c = sweep.c + (args.c_rows != nullptr ? args.c_rows[0] : 0);
+    MESHMUL_UNROLL
+    for (int j = 0; j < count; ++j) {
+      if (sweep.scales) sums[j] *= S::splat(sweep.alpha);
+      if (sweep.adds)
+        sums[j] = S::multiply_add(S::splat(sweep.beta), read<Vec>(c + j * S::bytes), sums[j]);
+      write(c + j * S::bytes, sums[j]);
+    }
   }
 
   static void copy_last_panel(const BlockArgs& args, const SweepArgs& sweep, byte* to) {

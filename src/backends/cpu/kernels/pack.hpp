@@ -27,8 +27,9 @@ class Pack {
       }
     } else {
       for (int64_t k = 0; k < args.depth.count; k += square_depth) {
-        for (Strip strip; strip.lane < args.lanes.count; strip.advance(args))
-          move_square(args, strip, k);
+        for (Strip strip; strip.lane < args.lanes.count; strip.advance(args)) {
+          if (!move_four_squares(args, strip, k)) move_square(args, strip, k);
+        }
       }
     }
   }
@@ -50,6 +51,30 @@ class Pack {
       }
     }
   };
+
+  /// Bytes are best interleaved from whole vectors. If it can, this leaves `strip` at the last
+  /// square.
+  MESHMUL_INLINE static bool move_four_squares(const PackArgs& args, Strip& strip, int64_t k) {
+    if constexpr (Interleave == 4 && !AsRows &&
+                  requires(Vec(&rows)[4]) { Words::interleave_bytes(rows); }) {
+      if (args.lanes.runs[strip.lane] < 4 * side || strip.lane_in_panel + 4 * side > args.width ||
+          k + square_depth > args.depth.count)
+        return false;
+      const byte* from = args.source + args.lanes.offsets[strip.lane];
+      byte* to = args.packed + strip.offset + k / 4 * args.step;
+      for (int i = 0; i < square_depth; i += 4, to += args.step) {
+        Vec rows[4];
+        MESHMUL_UNROLL
+        for (int j = 0; j < 4; ++j) rows[j] = read<Vec>(from + args.depth.offsets[k + i + j]);
+        Words::interleave_bytes(rows);
+        MESHMUL_UNROLL
+        for (int j = 0; j < 4; ++j) write(to + j * sizeof(Vec), rows[j]);
+      }
+      for (int j = 0; j < 3; ++j) strip.advance(args);
+      return true;
+    }
+    return false;
+  }
 
   MESHMUL_INLINE static void move_square(const PackArgs& args, const Strip& strip, int64_t k) {
     const int64_t lanes = lesser(side, args.lanes.count - strip.lane);
