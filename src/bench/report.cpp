@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/text.hpp"
+#include "bench/gpu_peaks.hpp"
 #include "io/table.hpp"
 #include "meshmul/meshmul.hpp"
 
@@ -81,7 +82,12 @@ void Report::update_peak(DType dtype, std::optional<double> given) {
   if (given && !(*given > 0 && std::isfinite(*given)))
     throw ValueError(concat("a peak must be positive, not ", *given / 1e12, " TFLOPS"));
   const bool is_new = peak_for(dtype) == nullptr;
-  if (is_new) peaks.push_back({dtype, given.value_or(0), given ? "given" : "measured"});
+  const char* source = given ? "given" : "measured";
+  if (const auto tabled = tabled_peak(devices()[0].device_kind(), dtype); tabled && !given) {
+    given = tabled;
+    source = "from the maker's figures";
+  }
+  if (is_new) peaks.push_back({dtype, given.value_or(0), source});
   for (Peak& peak : peaks) {
     if (peak.dtype == dtype && !given)
       peak.flops_per_second =

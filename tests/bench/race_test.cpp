@@ -3,6 +3,7 @@
 #include <meshmul/bench.hpp>
 #include <meshmul/meshmul.hpp>
 
+#include "bench/gpu_peaks.hpp"
 #include "measure/statistics.hpp"
 
 namespace meshmul::bench {
@@ -57,6 +58,14 @@ TEST(Race, AWrongKernelIsAFailureAndNeverATime) {
 TEST(Race, RefusesWhatCannotFit) {
   EXPECT_THROW(race(builtin_kernels(), {.m = 1 << 24, .n = 1 << 24, .k = 1}), MemoryError);
   EXPECT_THROW(race(builtin_kernels(), {.m = 0, .n = 1, .k = 1}), ValueError);
+}
+
+TEST(Peaks, AreTabledOnlyForTheVeryCard) {
+  EXPECT_EQ(tabled_peak("NVIDIA A100-SXM4-80GB", DType::bf16), 312e12);
+  EXPECT_EQ(tabled_peak("AMD Radeon RX 7900 XTX", DType::f16), 123e12);
+  EXPECT_EQ(tabled_peak("NVIDIA H200", DType::i64), std::nullopt);
+  for (const char* other : {"NVIDIA L40", "NVIDIA H200 NVL", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"})
+    EXPECT_EQ(tabled_peak(other, DType::f16), std::nullopt);
 }
 
 TEST(Statistics, MatchWorkedExamples) {
