@@ -248,9 +248,11 @@ def test_donated_memory_is_reused_only_when_that_is_safe():
         expected = np.array(held)
         mm.jit(lambda x: x + 1, donate_argnums=0)(x)
         equal(held, expected)
-    for f in (lambda x, y: x + x.T, lambda x, y: x @ x, lambda x, y: x + y.T):
-        x = mm.device_put(square)
-        equal(mm.jit(f, donate_argnums=0)(x, x), f(square, square))
+    wide = np.arange(100.0**2).reshape(100, 100)  # more than a kernel reads before it writes
+    for f in (lambda x: x + x.T, lambda x: x @ x):
+        equal(mm.jit(f, donate_argnums=0)(mm.device_put(wide)), f(wide))
+    x = mm.device_put(wide)
+    equal(mm.jit(lambda x, y: x + y.T, donate_argnums=0)(x, x), wide + wide.T)
     host = square.copy()
     mm.jit(lambda x: x + 1, donate_argnums=0)(host)
     equal(host, square)
