@@ -48,9 +48,9 @@ def torch_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
     elif case.packs_weight:
         turned = y.T.contiguous()
         yield lambda: torch.nn.functional.linear(x, y)
-        if case.dtype == "float32":
+        if case.dtype == "float32" or has_native(torch, case.dtype):
             yield lambda: x @ turned
-        else:
+        if case.dtype != "float32":
             yield lambda: torch.nn.functional.linear(x.float(), y.float())
     elif case.spec in MATMULS:
         # With no wider result on the CPU, it may return bf16, which is less to write.
@@ -76,6 +76,10 @@ def jax_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
         lambda x, y: jax.numpy.einsum(case.spec, x, y, preferred_element_type=case.result)
     )
     yield lambda: product(x, y).block_until_ready()
+    if case.packs_weight:
+        turned = jax.device_put(np.ascontiguousarray(b.T))
+        plain = jax.jit(lambda x, y: jax.numpy.matmul(x, y, preferred_element_type=case.result))
+        yield lambda: plain(x, turned).block_until_ready()
 
 
 LIBRARIES: dict[str, Callable[[Case, Any, Any], Iterator[Call]]] = {
