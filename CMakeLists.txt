@@ -36,6 +36,8 @@ if(MESHMUL_WARNINGS_AS_ERRORS)
   add_compile_options(-Werror)
 endif()
 
+include(cmake/embed.cmake)
+include(cmake/gpus.cmake)
 include(cmake/layers.cmake)
 add_subdirectory(src)
 include(cmake/install.cmake)

@@ -11,7 +11,7 @@ add_executable(meshmul_tests ${sources} ${PROJECT_SOURCE_DIR}/src/blas/gemm.cpp)
 target_include_directories(meshmul_tests PRIVATE .)
 target_compile_options(meshmul_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 target_link_libraries(meshmul_tests PRIVATE ${MESHMUL_ENGINE_LAYERS}
-                      GTest::gtest_main Threads::Threads)
+                      GTest::gtest_main Threads::Threads ${CMAKE_DL_LIBS})
 add_test(NAME meshmul_tests COMMAND meshmul_tests)
 
 add_library(test_rival MODULE cli/rival.cpp)
@@ -32,6 +32,27 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_CXX_FLAGS MATCHES
   target_link_libraries(meshmul_tests PRIVATE meshmul_modelled_kernels)
   target_compile_definitions(meshmul_tests PRIVATE MESHMUL_HAS_MODELS)
 endif()
+
+# libcuda, cuBLASLt and NCCL for modelled GPUs, which run the CUDA kernels' own source.
+if(MESHMUL_HAS_CUDA AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  file(GLOB kernels ../src/backends/cuda/kernels/*.cu)
+  set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+                              "-xc++;-Wno-unused-parameter")
+  set(model backends/cuda/model)
+  add_library(cuda_model MODULE ${kernels} ${model}/driver.cpp ${model}/instructions.cpp
+                                ${model}/libraries.cpp ${model}/threads.cpp)
+  set_target_properties(cuda_model PROPERTIES CXX_VISIBILITY_PRESET default)
+  target_include_directories(cuda_model PRIVATE ${model} ../src ../include)
+  target_include_directories(cuda_model SYSTEM PRIVATE ${MESHMUL_CUDA_INCLUDE})
+  target_compile_options(cuda_model PRIVATE -fno-strict-aliasing -fno-semantic-interposition
+                         -mavx2 -mfma)
+  target_link_options(cuda_model PRIVATE
+                      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/${model}/exports.map)
+  add_dependencies(meshmul_tests cuda_model)
+  target_compile_definitions(meshmul_tests PRIVATE MESHMUL_HAS_CUDA_MODEL)
+endif()
+target_compile_definitions(meshmul_tests PRIVATE MESHMUL_HAS_CUDA=$<BOOL:${MESHMUL_HAS_CUDA}>
+                                                 MESHMUL_HAS_OPENCL=$<BOOL:${MESHMUL_HAS_OPENCL}>)
 
 if(MESHMUL_BUILD_FUZZERS)
   foreach(layer meshmul_contraction meshmul_layout meshmul_io)

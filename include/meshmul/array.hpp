@@ -114,6 +114,9 @@ class Operand {
   const ConstView* view_ = nullptr;
 };
 
+/// An Array as it is, or a view copied to the CPU.
+MESHMUL_API Array as_array(Operand values);
+
 /// The values on a device, in a sharding, or in a format; that commits them. Without a layout, an
 /// Array keeps its own. Without a target, an Array is returned as it is, and a view goes to the
 /// first of `devices()`. A view is always copied. Throws ValueError for AUTO.

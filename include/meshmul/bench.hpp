@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "meshmul/device.hpp"
 #include "meshmul/options.hpp"
 #include "meshmul/view.hpp"
 
@@ -25,6 +26,8 @@ struct MESHMUL_API Problem {
   /// Set by `einsum`, and empty for a matrix product.
   std::string spec = {};
   Dims lhs_shape = {}, rhs_shape = {};
+ /// Where it runs; without one, on the CPU.
+ std::optional<Device> device = std::nullopt;
 
   /// A contraction of two operands, whose m, n, k and batch are its groups of indices.
   static Problem einsum(std::string spec, Dims lhs_shape, Dims rhs_shape);
@@ -94,12 +97,12 @@ using Prepare = std::function<std::function<void()>(const Problem&, const Arrays
 MESHMUL_API Kernel local_kernel(std::string name, std::string group, std::string kind,
                                 Prepare prepare, std::function<void()> collect = {});
 
-/// `meshmul`, the product as users call it; then, in the group `autokernel`, each usable entry of
-/// the kernel table.
-MESHMUL_API std::vector<Kernel> builtin_kernels();
+/// `meshmul`, the product as users get it; then each entry of the device's kernel table, with the
+/// vendor's library as a reference. Without a device, it is the CPU.
+MESHMUL_API std::vector<Kernel> builtin_kernels(const std::optional<Device>& device = std::nullopt);
 
-/// The named kernels and groups, and every reference; or with neither, all but the groups
-/// `autokernel` and `cblas`. Throws ValueError for an unknown name, listing the near matches.
+/// The named kernels and groups, and every reference; or with neither, `meshmul` and the kernels
+/// that are not ours. Throws ValueError for an unknown name, listing the near matches.
 MESHMUL_API std::vector<Kernel> choose_kernels(const std::vector<Kernel>& known,
                                                const std::vector<std::string>& names,
                                                const std::vector<std::string>& groups);
@@ -176,14 +179,18 @@ struct MESHMUL_API Report {
   std::vector<std::pair<std::string, std::string>> versions;
   std::vector<std::string> notes;
   std::string baseline;
+ /// What the rows ran on; if empty, the CPU.
+ std::vector<Device> devices = {};
 
   /// Null if there is none.
   const Peak* peak_for(DType dtype) const;
   /// Measures the peak again and keeps the best, since a machine's speed drifts; unless it is
-  /// given.
+  /// given. A GPU's is the maker's figure, and one that is not in our table has none.
   void update_peak(DType dtype, std::optional<double> given = std::nullopt);
 
-  bool all_right() const;
+  /// Such as "2 x NVIDIA H200".
+ std::string hardware() const;
+ bool all_right() const;
   /// Tables of times, rates and ratios, and then the failures.
   std::string to_text() const;
   /// As JSON if the name ends in .json, else as CSV. Makes folders, and writes by rename.

@@ -15,10 +15,12 @@ class MESHMUL_API Device {
  public:
   /// Counts from 0 within the platform.
   int id() const;
-  /// "cpu".
+  /// "cpu", "cuda" or "opencl".
   std::string platform() const;
   /// The hardware's name.
   std::string device_kind() const;
+ /// True of CPU devices, and of those of an OpenCL driver for the CPU.
+ bool uses_host_cores() const;
 
   friend bool operator==(const Device&, const Device&) = default;
 
@@ -29,7 +31,8 @@ class MESHMUL_API Device {
   DeviceState* state_;
 };
 
-/// The devices of a platform, or of the best platform present. Throws ValueError if it has none.
+/// The devices of a platform; else of MESHMUL_PLATFORM; else of the best platform present: CUDA, an
+/// OpenCL GPU, or the CPU. Throws ValueError, saying what to install, if it has none.
 MESHMUL_API std::vector<Device> devices(std::string_view platform = {});
 
 /// Sets how many CPU devices `devices()` lists, from 1 to 4,096. They share the cores. Until it is

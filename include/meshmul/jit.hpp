@@ -30,7 +30,7 @@ class MESHMUL_API ShapeDtypeStruct {
   /// A format pins the argument, as being committed does. Throws TypeError for AUTO.
   ShapeDtypeStruct(Dims shape, DType dtype, Format format = {});
   ShapeDtypeStruct(const Array& array);
-  ShapeDtypeStruct(const ConstView& view) : ShapeDtypeStruct(view.shape(), view.dtype()) {}
+  ShapeDtypeStruct(const ConstView& view);
 
   const Dims& shape() const { return shape_; }
   DType dtype() const { return dtype_; }
@@ -42,6 +42,8 @@ class MESHMUL_API ShapeDtypeStruct {
   DType dtype_;
   Format format_;
   bool is_weak_ = false;
+  friend class Jitted;
+  std::optional<Device> home_;  // of the values that it stands for
 };
 
 struct JitOptions {
@@ -49,7 +51,8 @@ struct JitOptions {
   std::vector<Format> in_shardings = {}, out_shardings = {};
   /// Arguments whose memory a result may take over. A call deletes those that it could use.
   Dims donate_argnums = {};
-  /// The platform to run on when no argument is committed.
+  /// The platform to run on when no argument is committed. Without it, the program runs where its
+  /// arguments are; and for a ShapeDtypeStruct that is nowhere, on the first of `devices()`.
   std::string backend = {};
 };
 

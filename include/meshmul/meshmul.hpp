@@ -7,6 +7,7 @@
 #include "meshmul/dtype.hpp"
 #include "meshmul/error.hpp"
 #include "meshmul/info.hpp"
+#include "meshmul/interop.hpp"
 #include "meshmul/jit.hpp"
 #include "meshmul/operations.hpp"
 #include "meshmul/options.hpp"

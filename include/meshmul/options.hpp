@@ -10,11 +10,19 @@
 
 namespace meshmul {
 
-/// Every level keeps the documented error bound. `highest` also avoids the instructions that flush
-/// bf16 subnormals to zero.
-enum class Precision : std::uint8_t { standard, high, highest };
+enum class Precision : std::uint8_t {
+  // These keep the documented error bound.
+  standard,
+  high,
+  highest,  ///< also avoids the instructions that flush bf16 subnormals to zero
+  // These change products of f32 on CUDA devices, and elsewhere mean `standard`.
+  tf32,      ///< rounds the operands to 11 bits, for tensor cores
+  emulated,  ///< uses tensor cores, and keeps f32's accuracy
+};
 
-/// Reads "default", "high" or "highest", or throws ValueError.
+/// "default" for `standard`, and else the value's own name.
+MESHMUL_API std::string_view name(Precision precision);
+/// Reads a name, or throws ValueError.
 MESHMUL_API Precision parse_precision(std::string_view text);
 
 /// How a product is computed.

@@ -14,6 +14,7 @@ struct ChainSettings {
   int length = 100;             ///< products in a chain
   int iterations = 5;           ///< chains, at least
   double duration_seconds = 0;  ///< at least
+ std::optional<Device> device = std::nullopt;  ///< without one, the CPU
   std::uint64_t seed = 42;
   Progress progress = {};
 };
@@ -71,8 +72,15 @@ struct KernelCheck {
   std::optional<std::string> failure;
 };
 
-/// Runs every usable kernel on random contractions, against plain loops in wider precision.
-MESHMUL_API std::vector<KernelCheck> check_kernels(const Device& device, std::uint64_t seed = 42,
-                                                   const Progress& progress = {});
+struct CheckSettings {
+  std::vector<std::string> kernels = {};  ///< if empty, all that are usable
+  int cases = 60;                         ///< random ones, for each combination of types
+  std::uint64_t seed = 42;
+  Progress progress = {};
+};
+
+/// Runs kernels on random contractions, against plain loops in wider precision. A GPU's outcomes are
+/// kept in the cache, since some kernels are used only once they have passed on the user's card.
+MESHMUL_API std::vector<KernelCheck> check_kernels(const Device& device, const CheckSettings& settings = {});
 
 }  // namespace meshmul::bench

@@ -423,6 +423,7 @@ def _problem(
     dtype: Any,
     precision: str | None,
     result: Any,
+    device: Device,
 ) -> Problem: ...
 def _bench(
     problems: list[Problem],

@@ -212,7 +212,8 @@ def jit(
     """
     for target in _flatten((in_shardings, out_shardings))[0]:
         _as_format(target)
-    _core.devices(backend)
+    if backend:
+        _core.devices(backend)
     static = _with_names(f, as_tuple(static_argnums))
     donated = _with_names(f, as_tuple(donate_argnums))
     if static & donated:

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from meshmul import _core
-from meshmul._core import Report, Tuned
+from meshmul._core import Device, Report, Tuned
 from meshmul._references import REFERENCES, adapt
 
 Size = int | Sequence[int]
@@ -56,7 +56,8 @@ def bench(
     *,
     kernels: Kernel | Sequence[Kernel] | Mapping[str, Kernel] = (),
     groups: str | Sequence[str] = (),
-    references: Kernel | Sequence[Kernel] | Mapping[str, Kernel] = "numpy",
+    references: Kernel | Sequence[Kernel] | Mapping[str, Kernel] | None = None,
+    device: Device | str = "cpu",
     dtype: Any = "float32",
     result_dtype: Any = None,
     precision: str | None = None,
@@ -77,15 +78,19 @@ def bench(
 
     Each size is n or (m, n, k); by default, those from 256 to 4096 that fit `budget` seconds.
     `kernels` holds names from `meshmul kernels`, and functions `f(a, b, out=c)` of NumPy arrays; a
-    dict names them. `references` holds such functions too, and "numpy", "torch" or "jax". Ctrl-C
+    dict names them. `references` holds such functions too, and "numpy", "torch" or "jax", which
+    all run on the host; by default, it is NumPy on the CPU, and the vendor's library on a GPU. Ctrl-C
     returns the rows that were finished. Print the report, or read its `rows`.
     """
     chosen = _listed([256, 512, 1024, 2048, 4096] if sizes is None else sizes, int)
+    place = _core.devices(device)[0] if isinstance(device, str) else device
     problems = [
-        _core._problem(size, batch, trans_a, trans_b, dtype, precision, result_dtype)
+        _core._problem(size, batch, trans_a, trans_b, dtype, precision, result_dtype, place)
         for size in chosen
     ]
     own = _named(kernels)
+    if references is None:
+        references = "numpy" if place.platform == "cpu" else ()
     adapters = [(name, "custom", "", adapt(x)) for name, x in own if callable(x)]
     adapters += [_reference_entry(*pair) for pair in _named(references)]
     names = [name if callable(x) else x for name, x in own]
@@ -101,6 +106,7 @@ def bench(
 def tune(
     sizes: int | Sequence[Size],
     *,
+    device: Device | str = "cpu",
     dtype: Any = "float32",
     result_dtype: Any = None,
     precision: str | None = None,
@@ -116,8 +122,9 @@ def tune(
     A winner is saved, and later products of the same types, shapes and strides use it, in any
     process. `log` takes each new best, and each candidate that failed.
     """
+    place = _core.devices(device)[0] if isinstance(device, str) else device
     problems = [
-        _core._problem(size, batch, trans_a, trans_b, dtype, precision, result_dtype)
+        _core._problem(size, batch, trans_a, trans_b, dtype, precision, result_dtype, place)
         for size in _listed(sizes, int)
     ]
     results = []

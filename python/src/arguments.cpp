@@ -20,13 +20,15 @@ Input::Input(nb::handle object) {
   } else if (nb::isinstance<Array>(object)) {
     array_ = &nb::cast<const Array&>(object);
   } else if (PyFloat_CheckExact(object.ptr())) {
-    scalar_ = Array::weak(PyFloat_AS_DOUBLE(object.ptr()));
+    made_ = Array::weak(PyFloat_AS_DOUBLE(object.ptr()));
   } else if (PyLong_CheckExact(object.ptr())) {
-    scalar_ = Array::weak(integer_from(object, "an operand"));
+    made_ = Array::weak(integer_from(object, "an operand"));
   } else if (PyComplex_CheckExact(object.ptr())) {
-    scalar_ = Array::weak(
+    made_ = Array::weak(
         std::complex(PyComplex_RealAsDouble(object.ptr()), PyComplex_ImagAsDouble(object.ptr())));
   } else if (nb::hasattr(object, "__dlpack__")) {
+    made_ = import_from_gpu(object);
+    if (made_) return;
     try {
       Imported imported = import_dlpack(object, false);
       view_ = std::move(imported.view);

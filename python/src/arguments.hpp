@@ -12,13 +12,13 @@ class Input {
   explicit Input(nb::handle object);
 
   operator Operand() const {
-    return view_ ? Operand(*view_) : Operand(scalar_ ? *scalar_ : *array_);
+    return view_ ? Operand(*view_) : Operand(made_ ? *made_ : *array_);
   }
 
  private:
   void hold_numpy_copy(nb::handle values);
 
-  std::optional<Array> scalar_;
+  std::optional<Array> made_;
   const Array* array_ = nullptr;
   std::optional<ConstView> view_;
   nb::object owner_;
@@ -69,6 +69,11 @@ Format format_from(nb::handle target);
 nb::object to_python(const Sharding& sharding);
 
 Options options_from(nb::handle precision, nb::handle preferred_element_type);
+
+inline nb::capsule capsule_holding(const std::shared_ptr<const void>& owner) {
+  using Owner = std::shared_ptr<const void>;
+  return {new Owner(owner), [](void* held) noexcept { delete static_cast<Owner*>(held); }};
+}
 
 /// Runs `work` while other Python threads run.
 template <class Work>

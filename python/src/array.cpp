@@ -22,24 +22,26 @@ Array put(nb::handle values, nb::handle target) {
   return without_gil([&] { return device_put(input, format); });
 }
 
+Array hold(nb::handle values) { return as_array(Input(values)); }
+
 void check_lendable(const Array& array, std::optional<bool> copy) {
-  if (copy == false && !array.has_view())
-    throw ValueError("a tiled or sharded array cannot be exported without a copy");
+  if (copy == false && !array.has_view()) throw ValueError("an array that is tiled, sharded or on a GPU cannot be given to the CPU without a copy");
 }
 
 nb::object to_numpy(const Array& array, nb::handle dtype, std::optional<bool> copy) {
   check_lendable(array, copy);
-  return nb::module_::import_("numpy").attr(copy.value_or(false) ? "array" : "asarray")(
-      as_numpy(array), dtype);
+  return nb::module_::import_("numpy").attr(copy.value_or(false) ? "array" : "asarray")(as_numpy(array), dtype);
 }
 
-nb::object to_dlpack(const Array& array, nb::handle /*stream*/, nb::handle max_version,
-                     nb::handle device, std::optional<bool> copy) {
-  if (!device.is_none() && !device.equal(nb::make_tuple(1, 0)))
-    throw nb::buffer_error("the array is on the CPU");
+nb::object to_dlpack(const Array& array, nb::handle stream, nb::handle max_version, nb::handle device, std::optional<bool> copy) {
+  const nb::tuple own = dlpack_device_of(array);
+  const nb::handle wanted = device.is_none() ? nb::handle(own) : device;
+  if (!wanted.equal(nb::make_tuple(1, 0))) {
+    if (!wanted.equal(own)) throw nb::buffer_error("the array is on another device");
+    return export_from_gpu(array, stream, max_version, copy);
+  }
   check_lendable(array, copy);
-  const Array lent = without_gil(
-      [&] { return copy == true ? device_put(array.on_host().view()) : array.on_host(); });
+  const Array lent = without_gil([&] { return copy == true ? as_array(array.on_host().view()) : array.on_host(); });
   return export_dlpack(lent.view(), nb::cast(lent), max_version, copy != true);
 }
 
@@ -114,7 +116,7 @@ void add_placing(nb::module_& module) {
       [](nb::handle shape, nb::handle format, const nb::callable& callback) {
         const Dims dims = dims_from(shape, "shape");
         return make_array_from_callback(dims, format_from(format), [&](const Region& region) {
-          return put(callback(slices_of(region, dims)), nb::none());
+          return hold(callback(slices_of(region, dims)));
         });
       },
       "shape"_a, "format"_a.none(), "callback"_a,
@@ -149,14 +151,15 @@ void add_array(nb::module_& module) {
       .def(
           "block_until_ready",
           [](nb::handle_t<Array> self) {
-            nb::cast<const Array&>(self).block_until_ready();
+            const Array& array = nb::cast<const Array&>(self);
+ without_gil([&] { array.block_until_ready(); });
             return nb::borrow(self);
           },
           "Waits until the values exist, and returns the array.")
       .def(
           "__getitem__",
           [](const Array& array, nb::handle index) {
-            return put(as_numpy(array)[index], nb::none());
+            return hold(as_numpy(array)[index]);
           },
           "index"_a.none())
       .def("__len__", length_of)
@@ -168,7 +171,7 @@ void add_array(nb::module_& module) {
       .def("__array__", to_numpy, "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack__", to_dlpack, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
-      .def("__dlpack_device__", [](const Array&) { return nb::make_tuple(1, 0); })
+      .def("__dlpack_device__", dlpack_device_of)
       .def("__reduce__",
            [](const Array& array) {
              return nb::make_tuple(nb::module_::import_("meshmul").attr("_restore_array"),

@@ -2,6 +2,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include "arguments.hpp"
+
 namespace meshmul::python {
 namespace {
 
@@ -24,20 +26,24 @@ DType from_dlpack(nb::dlpack::dtype type) {
                   std::to_string(type.code) + " and " + std::to_string(type.bits) + " bits");
 }
 
-nb::object capsule_of(nb::handle source) {
+template <class... Options>
+nb::object capsule_of(nb::handle source, Options... options) {
   try {
-    return source.attr("__dlpack__")("max_version"_a = nb::make_tuple(1, 0));
+    return source.attr("__dlpack__")(options..., "max_version"_a = nb::make_tuple(1, 0));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    return source.attr("__dlpack__")();
+    return source.attr("__dlpack__")(options...);
   }
 }
 
+/// PyTorch negates some tensors with a flag, which its capsules lose.
+bool is_negated(nb::handle source) { return nb::hasattr(source, "is_neg") && nb::cast<bool>(source.attr("is_neg")()); }
+
 template <class Tensor>
-Imported take_tensor(nb::handle capsule) {
+Imported take_tensor(nb::handle capsule, bool is_on_host = true) {
   auto tensor = std::make_unique<Tensor>();
   if (!nb::try_cast(capsule, *tensor, false)) throw ValueError("the array is read-only");
-  if (tensor->device_type() != nb::device::cpu::value)
+  if (is_on_host && tensor->device_type() != nb::device::cpu::value)
     throw TypeError("the array is not in host memory");
   const DType type = from_dlpack(tensor->dtype());
   if (reinterpret_cast<std::uintptr_t>(tensor->data()) %
@@ -54,19 +60,18 @@ Imported take_tensor(nb::handle capsule) {
 }
 
 template <class... Options>
-nb::object lend(const ConstView& view, nb::handle owner) {
+nb::object lend(const ConstView& view, nb::handle owner, std::optional<int> gpu) {
   const std::vector<std::size_t> shape(view.shape().begin(), view.shape().end());
   return nb::cast(nb::ndarray<nb::array_api, Options...>(
                       const_cast<void*>(view.data()), shape.size(), shape.data(), owner,
-                      view.strides().data(), to_dlpack(view.dtype()), nb::device::cpu::value),
+                      view.strides().data(), to_dlpack(view.dtype()), gpu ? nb::device::cuda::value : nb::device::cpu::value, gpu.value_or(0)),
                   nb::rv_policy::reference);
 }
 
 }  // namespace
 
 Imported import_dlpack(nb::handle source, bool writable) {
-  // PyTorch negates some tensors with a flag, which its capsules lose.
-  if (nb::hasattr(source, "is_neg") && nb::cast<bool>(source.attr("is_neg")())) {
+  if (is_negated(source)) {
     if (writable) throw ValueError("the tensor is a negated view");
     return import_dlpack(source.attr("resolve_neg")(), false);
   }
@@ -75,11 +80,47 @@ Imported import_dlpack(nb::handle source, bool writable) {
 }
 
 nb::object export_dlpack(const ConstView& view, nb::handle owner, nb::handle max_version,
-                         bool read_only) {
+                         bool read_only, std::optional<int> gpu) {
   const bool is_versioned = !max_version.is_none() && nb::cast<int>(max_version[0]) >= 1;
   const nb::object lender =
-      read_only && is_versioned ? lend<nb::ro>(view, owner) : lend<>(view, owner);
+      read_only && is_versioned ? lend<nb::ro>(view, owner, gpu) : lend<>(view, owner, gpu);
   return lender.attr("__dlpack__")("max_version"_a = max_version);
+}
+
+std::optional<Array> import_from_gpu(nb::handle source) {
+  nb::object place;
+  try {
+    place = source.attr("__dlpack_device__")();
+  } catch (const nb::python_error&) {
+    return std::nullopt;  // such as a sharded array, which may still give a copy on the host
+  }
+  const int type = nb::cast<int>(nb::int_(nb::object(place[0])));
+  if (type != nb::device::cuda::value && type != nb::device::cuda_managed::value) return std::nullopt;
+  if (is_negated(source)) return import_from_gpu(source.attr("resolve_neg")());
+  for (const Device& device : devices("cuda")) {
+    if (interop::ordinal_of(device) != nb::cast<int>(place[1])) continue;
+    // The producer makes our stream wait for its own work.
+    const Imported imported = take_tensor<nb::ndarray<nb::ro>>(capsule_of(source, "stream"_a = interop::stream_of(device)), false);
+    return without_gil([&] { return interop::copy_from_device(imported.view, device); });
+  }
+  throw ValueError("the array is on a CUDA device that meshmul does not support");
+}
+
+nb::tuple dlpack_device_of(const Array& array) {
+  const bool is_lent = !array.is_traced() && array.sharding().mesh().size() == 1 && array.device().platform() == "cuda";
+  return is_lent ? nb::make_tuple(nb::device::cuda::value, interop::ordinal_of(array.device())) : nb::make_tuple(nb::device::cpu::value, 0);
+}
+
+nb::object export_from_gpu(const Array& array, nb::handle stream, nb::handle max_version, std::optional<bool> copy) {
+  // None means the legacy default stream, which is 1; -1 asks for no waiting; 0 could mean either default.
+  const std::int64_t number = stream.is_none() ? 1 : integer_from(stream, "stream");
+  if (number == 0 || number < -1) throw ValueError("stream must be None, -1, 1, 2 or a CUDA stream, not " + std::to_string(number));
+  if (copy == false && !array.format().layout()->tiling().empty()) throw ValueError("a tiled array cannot be exported without a copy");
+  const interop::Loan loan = without_gil([&] {
+    const Array lent = copy == true ? interop::copy_from_device(interop::lend(array, std::nullopt).values, array.device()) : array;
+    return interop::lend(lent, number > 0 ? std::optional<std::uintptr_t>(number) : std::nullopt);
+  });
+  return export_dlpack(loan.values, capsule_holding(loan.owner), max_version, copy != true, interop::ordinal_of(array.device()));
 }
 
 }  // namespace meshmul::python

@@ -15,6 +15,15 @@ Imported import_dlpack(nb::handle source, bool writable);
 
 /// A capsule over the view, which keeps `owner` alive. Only a versioned one can say `read_only`.
 nb::object export_dlpack(const ConstView& view, nb::handle owner, nb::handle max_version,
-                         bool read_only);
+                         bool read_only, std::optional<int> gpu = std::nullopt);
+
+/// A copy of an array in CUDA memory, on its own device; or nothing, for any other array.
+std::optional<Array> import_from_gpu(nb::handle source);
+
+/// An array on one CUDA device is lent from there. Any other is lent from the CPU.
+nb::tuple dlpack_device_of(const Array& array);
+
+/// Follows DLPack's rules for the consumer's `stream`.
+nb::object export_from_gpu(const Array& array, nb::handle stream, nb::handle max_version, std::optional<bool> copy);
 
 }  // namespace meshmul::python

@@ -17,7 +17,7 @@ using namespace nb::literals;
 Arrays arrays_from(const nb::list& values) {
   const Inputs inputs(values);
   Arrays arrays;
-  for (const Operand operand : inputs.operands) arrays.push_back(device_put(operand));
+  for (const Operand operand : inputs.operands) arrays.push_back(as_array(operand));
   return arrays;
 }
 

@@ -49,9 +49,7 @@ struct PythonKernel {
   nb::object adapter, call = {}, collect = {};
 
   bool prepare(const Problem& problem, const bench::Arrays& arrays) {
-    using Owner = std::shared_ptr<const void>;
-    const nb::capsule owner(new Owner(arrays.owner),
-                            [](void* held) noexcept { delete static_cast<Owner*>(held); });
+    const nb::capsule owner = capsule_holding(arrays.owner);
     const nb::object calls =
         adapter(nb::cast(problem, nb::rv_policy::copy), numpy_over(arrays.lhs, owner),
                 numpy_over(arrays.rhs, owner), numpy_over(arrays.out, owner, true));
@@ -65,7 +63,7 @@ Report run_bench(std::vector<Problem> problems, std::optional<double> budget,
                  const nb::list& adapters, bench::Settings settings, nb::handle progress) {
   Callbacks callbacks(progress);
   std::list<PythonKernel> held;
-  std::vector<bench::Kernel> known = bench::builtin_kernels();
+  std::vector<bench::Kernel> known = bench::builtin_kernels(problems.empty() ? std::nullopt : problems[0].device);
   Report report;
   for (const nb::handle entry : adapters) {  // name, kind, version, adapter
     PythonKernel& kernel = held.emplace_back(PythonKernel{entry[3]});
@@ -167,7 +165,7 @@ void add_tools(nb::module_& module) {
   module.def(
       "_problem",
       [](nb::handle size, std::int64_t batch, bool trans_a, bool trans_b, nb::handle dtype,
-         nb::handle precision, nb::handle result) {
+         nb::handle precision, nb::handle result, const Device& device) {
         const Dims sides = dims_from(size, "a size");
         if (sides.size() != 1 && sides.size() != 3) throw ValueError("a size is n or (m, n, k)");
         const Options options = options_from(precision, result);
@@ -175,10 +173,10 @@ void add_tools(nb::module_& module) {
                        sides.back(),      batch,
                        trans_a,           trans_b,
                        dtype_from(dtype), options.preferred_element_type,
-                       options.precision};
+                       options.precision, {}, {}, {}, device};
       },
       "size"_a, "batch"_a, "trans_a"_a, "trans_b"_a, "dtype"_a, "precision"_a.none(),
-      "result"_a.none());
+      "result"_a.none(), "device"_a);
   nb::class_<bench::Settings>(module, "_Settings")
       .def(
           "__init__",

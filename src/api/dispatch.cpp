@@ -22,7 +22,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
 
   /// Anything from outside this trace becomes a further parameter.
   Value value_of(Operand operand) {
-    if (operand.view() != nullptr) return capture(device_put(operand));
+    if (operand.view() != nullptr) return capture(as_array(operand));
     const ArrayState& state = ArrayState::of(*operand.array());
     if (state.trace.get() == this) return state.value;
     if (!state.trace) ArrayState::stored(*operand.array());
@@ -89,6 +89,29 @@ compile::InputRequest as_it_lies(Operand operand) {
   return {state.format, state.is_committed};
 }
 
+bool lies_as(const ConstView& view, const Layout& layout) {
+  if (!layout.tiling().empty()) return false;
+  const Dims strides = strides_of(layout, view.shape());
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    if (view.shape()[axis] > 1 && view.strides()[axis] != strides[axis]) return false;
+  }
+  return true;
+}
+
+/// To one device. Values that lie in another way are first laid out on the host.
+Array upload(const ConstView& values, const Format& format) {
+  backend::Device& device = backend_of(format.sharding()->mesh().devices()[0]);
+  if (device.traits().is_host) return ArrayState::copy_of(values, format);
+  const int64_t bytes = storage_of(*format.layout(), values.shape()).elements * itemsize(values.dtype());
+  const auto buffer = device.allocate(bytes);
+  if (lies_as(values, *format.layout())) {
+    device.upload(buffer->data(), values.data(), bytes);
+  } else {
+    device.upload(buffer->data(), data_of(ArrayState::copy_of(values, Format(format.layout(), host_sharding()))), bytes);
+  }
+  return ArrayState::make(shape_of(values), format, {buffer}, false);
+}
+
 Arrays run_now(std::span<const Operand> operands, const Build& build) {
   compile::Request request = {.graph = {},
                               .inputs = {},
@@ -102,6 +125,7 @@ Arrays run_now(std::span<const Operand> operands, const Build& build) {
   for (const Operand operand : operands) {
     graph.add_parameter(shape_of(operand), is_weak(operand));
     const compile::InputRequest& input = request.inputs.emplace_back(as_it_lies(operand));
+    if (request.default_device == request.host) request.default_device = home_of(operand);
     key.push_back(input.is_committed ? 1 : 0);
     append(key, input.format);
   }
@@ -172,6 +196,11 @@ Arrays run_traced(const Traced& traced, const Arrays& arguments) {
   });
 }
 
+Device home_of(Operand operand) {
+  const ArrayState* array = operand.array() != nullptr ? &ArrayState::of(*operand.array()) : nullptr;
+  return array == nullptr || array->trace || array->is_committed || array->is_on_host ? host_device() : array->format.sharding()->mesh().devices()[0];
+}
+
 bool is_tracing() { return innermost != nullptr; }
 
 bool& computes_on_host() {
@@ -183,14 +212,7 @@ bool conforms(Operand operand, const compile::Port& port) {
   if (!port.is_used) return true;
   const Layout& layout = *port.format.layout();
   if (const ConstView* view = operand.view()) {
-    if (port.is_shared || !layout.tiling().empty() ||
-        port.format.sharding()->mesh().devices() != host_sharding().mesh().devices())
-      return false;
-    const Dims strides = strides_of(layout, view->shape());
-    for (size_t axis = 0; axis < strides.size(); ++axis) {
-      if (view->shape()[axis] > 1 && view->strides()[axis] != strides[axis]) return false;
-    }
-    return true;
+    return !port.is_shared && port.format.sharding()->mesh().devices() == host_sharding().mesh().devices() && lies_as(*view, layout);
   }
   const Format& format = ArrayState::of(*operand.array()).format;
   return *format.layout() == layout &&
@@ -199,7 +221,7 @@ bool conforms(Operand operand, const compile::Port& port) {
 
 Array convert_to(Operand operand, const Format& format) {
   if (operand.view() != nullptr && format.sharding()->mesh().size() == 1)
-    return ArrayState::copy_of(*operand.view(), format);
+    return upload(*operand.view(), format);
   return run_now({&operand, 1}, [&](Graph& graph, const Values& values) {
     graph.on_host = false;
     return Values{graph::constrain(graph, values[0], format)};

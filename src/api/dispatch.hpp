@@ -34,6 +34,9 @@ Traced trace(const std::vector<Parameter>& parameters,
 /// Applies a traced function to arguments of the types that it was traced with.
 Arrays run_traced(const Traced& traced, const Arrays& arguments);
 
+/// The GPU to which an uncommitted array draws work when nothing is committed; else the host.
+Device home_of(Operand operand);
+
 bool is_tracing();
 
 /// Whether this thread's operations are to run on the host.

@@ -123,7 +123,7 @@ struct JittedState {
   /// Makes the function a part of the trace that is open.
   std::pair<Arrays, int64_t> inline_call(std::span<const Operand> arguments) const {
     Arrays arrays;
-    for (const Operand argument : arguments) arrays.push_back(device_put(argument));
+    for (const Operand argument : arguments) arrays.push_back(as_array(argument));
     std::vector<Parameter> parameters;
     for (const Array& array : arrays) parameters.push_back({shape_of(array), array.is_weak()});
     Staged staged;
@@ -153,7 +153,9 @@ ShapeDtypeStruct::ShapeDtypeStruct(const Array& array)
     : shape_(array.shape()),
       dtype_(array.dtype()),
       format_(array.committed() ? array.format() : Format()),
-      is_weak_(array.is_weak()) {}
+      is_weak_(array.is_weak()), home_(home_of(array)) {}
+
+ShapeDtypeStruct::ShapeDtypeStruct(const ConstView& view) : shape_(view.shape()), dtype_(view.dtype()), home_(host_device()) {}
 
 Arrays Compiled::operator()(const Operands& arguments) const { return state_->call(arguments); }
 
@@ -206,11 +208,12 @@ std::pair<Arrays, std::int64_t> Jitted::call(std::span<const Operand> arguments)
     if (array != nullptr && array->trace)
       return state_->inline_call(arguments);  // which reports the escape
     const bool is_committed = array != nullptr && array->is_committed;
+ const bool is_on_gpu = array != nullptr && !is_committed && !array->is_on_host;
     key.push_back(static_cast<int>(array != nullptr ? array->shape.dtype : argument.view()->dtype())
-                      << 2 |
-                  (is_weak(argument) ? 2 : 0) | (is_committed ? 1 : 0));
+                      << 3 | (is_on_gpu ? 4 : 0) | (is_weak(argument) ? 2 : 0) | (is_committed ? 1 : 0));
     append(key, array != nullptr ? array->shape.dims : argument.view()->shape());
     if (is_committed) append(key, array->format);
+    if (is_on_gpu) append(key, Format(home_of(argument)));
   }
   const Compiled compiled = state_->programs.find(key, [&] {
     std::vector<ShapeDtypeStruct> types;
@@ -232,12 +235,21 @@ Lowered Jitted::lower(const std::vector<ShapeDtypeStruct>& arguments) const {
       parameters, [&](const Arrays& values) { return (staged = state_->stage(values)).results; });
   const JitOptions& options = staged.options;
   const graph::Graph& graph = traced.graph;
+  Device home = host_device();
+  for (const ShapeDtypeStruct& argument : arguments) {
+    if (home == host_device()) home = argument.home_.value_or(home);
+  }
+  for (const Array& capture : traced.captures) {
+    if (home == host_device()) home = home_of(capture);
+  }
+  const auto is_nowhere = [](const ShapeDtypeStruct& argument) { return !argument.home_ && !argument.format().sharding(); };
+  if (home == host_device() && options.backend.empty() && std::any_of(arguments.begin(), arguments.end(), is_nowhere)) home = devices()[0];
 
   compile::Request request = {
       .graph = extract(graph, graph.parameters, graph.outputs),
       .inputs = {},
       .outputs = spread(options.out_shardings, graph.outputs.size(), "out_shardings"),
-      .default_device = devices(options.backend)[0],
+      .default_device = options.backend.empty() ? home : devices(options.backend)[0],
       .host = host_device()};
   for (size_t i = 0; i < request.outputs.size(); ++i)
     check_format("jit: out_shardings", request.outputs[i], graph[graph.outputs[i]].shape);

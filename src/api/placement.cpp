@@ -20,10 +20,7 @@ Array place(std::string_view operation, Operand values, const Format& target) {
   const Shape shape = shape_of(values);
   check_format(operation, target, shape);
   const Array* array = values.array();
-  if (!target.sharding())
-    return array != nullptr
-               ? *array
-               : ArrayState::copy_of(*values.view(), on_the_host(values.view()->ndim()));
+  if (!target.sharding()) return as_array(values);
   if (array != nullptr && array->is_traced()) {
     return apply_one({values}, [&](graph::Graph& graph, const graph::Values& inputs) {
       return graph::constrain(graph, inputs[0], target);
@@ -39,7 +36,7 @@ Array place(std::string_view operation, Operand values, const Format& target) {
 }  // namespace
 
 Array::Array(const Dims& shape, const ConstView& values)
-    : Array(device_put(values).reshape(shape)) {}
+    : Array(as_array(values).reshape(shape)) {}
 
 Array Array::weak(const ConstView& number) {
   const Array array = ArrayState::copy_of(number, on_the_host(0), true);
@@ -62,7 +59,13 @@ void Array::copy_to(const View& out) const {
   copy(backend_of(host_device()), on_host().view(), out);
 }
 
+Array as_array(Operand values) {
+  return values.array() != nullptr ? *values.array() : ArrayState::copy_of(*values.view(), on_the_host(values.view()->ndim()));
+}
+
 Array device_put(Operand values, const Format& target) {
+  if (!target.sharding() && !target.is_auto() && !is_tracing() && values.view() != nullptr)
+    return convert_to(values, Format(Layout::row_major(values.view()->ndim()), SingleDeviceSharding(devices()[0])));
   return place("device_put", values, target);
 }
 
@@ -129,8 +132,7 @@ Mesh make_mesh(const Dims& shape, const std::vector<std::string>& axis_names,
   if (count > static_cast<double>(available.size())) {
     throw ValueError(
         concat("a mesh of shape ", shape, " needs ", whole(count), " devices, but there are ",
-               available.size(),
-               "; for more CPU devices, call set_cpu_devices or set MESHMUL_CPU_DEVICES"));
+               available.size(), available[0].platform() == "cpu" ? "; for more CPU devices, call set_cpu_devices or set MESHMUL_CPU_DEVICES" : ""));
   }
   available.erase(available.begin() + checked_size(shape), available.end());
   return {std::move(available), shape, axis_names};

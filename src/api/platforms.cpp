@@ -8,9 +8,17 @@
 #include "backends/cpu/cpu_device.hpp"
 #include "backends/cpu/hardware.hpp"
 #include "backends/cpu/thread_count.hpp"
+#include "backends/gpu/method.hpp"
+#include "base/lazy.hpp"
 #include "base/text.hpp"
 #include "meshmul/error.hpp"
 #include "meshmul/info.hpp"
+#if MESHMUL_HAS_CUDA
+#include "backends/cuda/platform.hpp"
+#endif
+#if MESHMUL_HAS_OPENCL
+#include "backends/opencl/platform.hpp"
+#endif
 
 namespace meshmul {
 
@@ -44,6 +52,75 @@ int cpu_device_count() {
   return count;
 }
 
+/// A platform whose driver is opened when its devices are first asked for.
+struct GpuPlatform {
+  struct Found {
+    std::vector<Device> devices;
+    std::string absence;
+  };
+
+  const char* name;
+  /// What the build needs, to have it. Without that, the functions are null.
+  const char* needs;
+  std::vector<std::shared_ptr<backend::Device>> (*open)() = nullptr;
+  std::span<const gpu::Method> (*methods)() = nullptr;
+  Lazy<Found> lazy = {};
+
+  const Found& found() const {
+    return lazy.get([&]() -> Found {
+      if (open == nullptr) return {{}, concat("this build lacks it; install ", needs, ", and build again")};
+      try {
+        Found opened;
+        for (auto& backend : open()) opened.devices.push_back((new DeviceState{static_cast<int>(opened.devices.size()), std::move(backend)})->handle());
+        return opened;
+      } catch (const Error& error) {
+        return {{}, error.what()};
+      }
+    });
+  }
+};
+
+/// The best first.
+std::span<const GpuPlatform> gpu_platforms() {
+  static const auto* const all = new GpuPlatform[]{{"cuda", "the CUDA toolkit",
+#if MESHMUL_HAS_CUDA
+       cuda::open_devices, cuda::methods
+#endif
+      },
+      {"opencl", "OpenCL's headers (opencl-headers)",
+#if MESHMUL_HAS_OPENCL
+       opencl::open_devices, opencl::methods
+#endif
+      }};
+  return {all, 2};
+}
+
+/// Null for the CPU. `source` starts a message.
+const GpuPlatform* find_platform(std::string_view name, const char* source = "") {
+  for (const GpuPlatform& platform : gpu_platforms()) {
+    if (platform.name == name) return &platform;
+  }
+  if (name != "cpu") throw ValueError(concat(source, "there is no platform ", in_quotes(name), "; there are 'cpu', 'cuda' and 'opencl'"));
+  return nullptr;
+}
+
+const GpuPlatform* best_platform() {
+  for (const GpuPlatform& platform : gpu_platforms()) {
+    const std::vector<Device>& found = platform.found().devices;
+    if (!found.empty() && !found[0].uses_host_cores()) return &platform;
+  }
+  return nullptr;
+}
+
+/// Replaces each kernel that one of the devices can run with that device's account of it.
+void add_kernels(std::vector<KernelDescription>& all, std::vector<KernelDescription> built, const std::vector<Device>& devices) {
+  for (const Device& device : devices) {
+    for (const KernelDescription& usable : backend_of(device).kernels())
+      std::replace_if(built.begin(), built.end(), [&](const KernelDescription& kernel) { return kernel.name == usable.name; }, usable);
+  }
+  all.insert(all.end(), built.begin(), built.end());
+}
+
 }  // namespace
 
 Device host_device() { return cpu_states()[0].handle(); }
@@ -56,10 +133,10 @@ const Sharding& host_sharding() {
 std::vector<Device> devices(std::string_view platform) {
   const char* preferred = platform.empty() ? std::getenv("MESHMUL_PLATFORM") : nullptr;
   if (preferred != nullptr) platform = preferred;
-  if (!platform.empty() && platform != "cpu") {
-    throw ValueError(concat(preferred != nullptr ? "MESHMUL_PLATFORM: " : "",
-                            "there is no platform ", in_quotes(platform),
-                            "; this build has 'cpu'"));
+  const char* source = preferred != nullptr ? "MESHMUL_PLATFORM: " : "";
+  if (const GpuPlatform* gpus = platform.empty() ? best_platform() : find_platform(platform, source)) {
+    if (gpus->found().devices.empty()) throw ValueError(concat(source, "the platform '", gpus->name, "' has no devices: ", gpus->found().absence));
+    return gpus->found().devices;
   }
   std::vector<Device> listed;
   for (DeviceState& state : std::span(cpu_states()).first(cpu_device_count()))
@@ -89,16 +166,22 @@ CpuInfo cpu_info() {
           found.l3};
 }
 
-std::vector<KernelDescription> kernels() {
-  const cpu::KernelSets& active = cpu::active_sets();
+std::vector<KernelDescription> kernels(std::string_view platform) {
+  const GpuPlatform* chosen = platform.empty() ? nullptr : find_platform(platform);
   std::vector<KernelDescription> all;
-  for (const cpu::KernelSet* set : cpu::built_sets()) {
-    const bool usable = std::find(active.begin(), active.end(), set) != active.end();
-    for (const cpu::KernelInfo& kernel : cpu::items(set->kernels)) {
-      all.push_back({kernel.name, "cpu", set->isa, kernel.a_type, kernel.b_type, kernel.c_type,
-                     usable, set->has_run_on_hardware});
-    }
+  if (chosen == nullptr) add_kernels(all, cpu::describe_kernels(cpu::built_sets()), {host_device()});
+  for (const GpuPlatform& gpus : gpu_platforms()) {
+    if (gpus.methods == nullptr || (!platform.empty() && chosen != &gpus)) continue;
+    std::vector<KernelDescription> built;
+    for (const gpu::Method& method : gpus.methods()) built.push_back(method.description);
+    add_kernels(all, std::move(built), gpus.found().devices);
   }
+  return all;
+}
+
+std::vector<PlatformInfo> platforms() {
+  std::vector<PlatformInfo> all = {{"cpu", ""}};
+  for (const GpuPlatform& platform : gpu_platforms()) all.push_back({platform.name, platform.found().absence});
   return all;
 }
 

@@ -35,7 +35,7 @@ bool may_have_diagonal(std::string_view spec) {
 bool is_plain(Operand operand, const Request& request) {
   if (operand.view() != nullptr) return true;
   const ArrayState& state = ArrayState::of(*operand.array());
-  return state.shards.size() == 1 && !state.is_weak && !state.is_deleted &&
+  return state.is_on_host && !state.is_weak && !state.is_deleted &&
          (state.view || !may_have_diagonal(request.spec));
 }
 

@@ -5,6 +5,8 @@
 #include <set>
 
 #include "base/text.hpp"
+#include "bench/gpu_peaks.hpp"
+#include "bench/problem.hpp"
 #include "meshmul/meshmul.hpp"
 
 namespace meshmul::bench {
@@ -65,7 +67,7 @@ std::vector<Kernel> choose_kernels(const std::vector<Kernel>& known,
   }
   for (const Kernel& kernel : known) {
     const bool is_wanted = names.empty() && groups.empty()
-                               ? kernel.group != "autokernel" && kernel.group != "cblas"
+                               ? kernel.kind != "meshmul" || kernel.group == "meshmul"
                                : kernel.kind == "reference" ||
                                      std::count(groups.begin(), groups.end(), kernel.group) > 0;
     if (is_wanted && std::count(names.begin(), names.end(), kernel.name) == 0)
@@ -75,8 +77,10 @@ std::vector<Kernel> choose_kernels(const std::vector<Kernel>& known,
 }
 
 double estimate_seconds(const Problem& problem) {
-  constexpr double usual_share = 0.7;
-  return problem.flops() / (usual_share * measure_cpu_peak(problem.dtype, 0));
+  const backend::Traits traits = backend_of(device_of(problem)).traits();
+  if (traits.uses_host_cores) return problem.flops() / ((traits.is_host ? 0.7 : 0.3) * measure_cpu_peak(problem.dtype, 0));
+  constexpr double launch_seconds = 5e-6;
+  return launch_seconds + problem.flops() / (0.5 * tabled_peak(device_of(problem).device_kind(), problem.dtype).value_or(1e12));
 }
 
 std::vector<std::string> keep_within(std::vector<Problem>& problems, double calls,

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "api/platforms.hpp"
 #include "base/dtypes.hpp"
 #include "base/text.hpp"
 #include "device/host_device.hpp"
@@ -109,6 +110,10 @@ void check_fits(const Problem& problem, int copies) {
     throw MemoryError(concat("the size ", problem.label(), " needs ", needed / 0x1p30,
                              " GiB of memory, and ", available / 0x1p30, " GiB are free"));
   }
+  const backend::Traits traits = backend_of(device_of(problem)).traits();
+  const double largest = std::max({problem.m * 1.0 * problem.k * itemsize(problem.dtype), problem.k * 1.0 * problem.n * itemsize(problem.dtype), problem.m * 1.0 * problem.n * itemsize(problem.result())}) * static_cast<double>(problem.batch);
+  if (!traits.is_host && (problem.bytes() > static_cast<double>(traits.memory_bytes) || largest > static_cast<double>(traits.max_buffer_bytes)))
+    throw MemoryError(concat("the size ", problem.label(), " needs ", problem.bytes() / 0x1p30, " GiB, which ", device_of(problem), " cannot allocate"));
   geometry_of(problem);
 }
 
@@ -158,6 +163,39 @@ std::optional<std::string> Data::check_result() {
   const Arrays& all = arrays();
   return measure::check_product(state_->geometry.contraction,
                                 {all.lhs.data(), all.rhs.data(), all.out.data()}, ~state_->seed);
+}
+
+Device device_of(const Problem& problem) { return problem.device.value_or(host_device()); }
+
+Placed::Placed(Data& data, bool rotates) : data_(data), device_(backend_of(device_of(data.problem()))) {
+  const Arrays& arrays = data.arrays();
+  const backend::Traits traits = device_.traits();
+  const auto place = [&](const ConstView& view) {
+    if (traits.is_host) return const_cast<void*>(view.data());
+    void* copy = buffers_.emplace_back(device_.allocate(bytes_of(view)))->data();
+    send(copy, view);
+    return copy;
+  };
+  constexpr size_t max_copies = 1024;
+  do {
+    copies_.push_back({place(arrays.lhs), place(arrays.rhs), place(arrays.out)});
+  } while (rotates && !traits.uses_host_cores && copies_.size() < max_copies && static_cast<double>(copies_.size()) * data.problem().bytes() < 2.0 * static_cast<double>(traits.cache_bytes));
+}
+
+void Placed::check(const std::function<void()>& call) {
+  data_.spoil_result();
+  send(first().c, data_.arrays().out);
+  call();
+  fetch(data_.arrays().out, first().c);
+  if (const auto fault = data_.check_result()) throw Error(*fault);
+}
+
+void Placed::send(const void* to, const ConstView& from) {
+  if (to != from.data()) device_.upload(const_cast<void*>(to), from.data(), bytes_of(from));
+}
+
+void Placed::fetch(const ConstView& to, const void* from) {
+  if (from != to.data()) device_.download(const_cast<void*>(to.data()), from, bytes_of(to));
 }
 
 }  // namespace meshmul::bench

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/text.hpp"
+#include "device/handle.hpp"
 #include "measure/random.hpp"
 #include "measure/statistics.hpp"
 #include "meshmul/bench.hpp"
@@ -144,6 +145,12 @@ void race_all(Report& report, const std::vector<Kernel>& kernels,
   if (!settings.baseline.empty()) choose_kernels(kernels, {settings.baseline}, {});
   for (const Problem& problem : problems) check_fits(problem);
   report.baseline = settings.baseline;
+  if (!problems.empty() && problems[0].device) {
+    report.devices = {*problems[0].device};
+    for (const KernelDescription& entry : backend_of(report.devices[0]).kernels()) {
+      if (!entry.version.empty()) report.versions.emplace_back(entry.name, entry.version);
+    }
+  }
   bool goes_on = true;
   for (size_t i = 0; i < problems.size() && goes_on; ++i) {
     Settings each = settings;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "bench/problem.hpp"
 #include "io/csv.hpp"
 #include "io/files.hpp"
 #include "measure/timing.hpp"
@@ -41,13 +42,14 @@ std::string json_text(std::string_view text) {
 }
 
 /// The best rate at which all threads read an array that is larger than the caches.
-double measure_bandwidth() {
+double measure_bandwidth(const Device& device) {
   constexpr int64_t row = 4096;
-  const Array values =
-      ones({std::clamp<int64_t>(4 * cpu_info().l3, 64 << 20, 512 << 20) / row / 4, row});
+  const backend::Traits traits = backend_of(device).traits();
+  const int64_t bytes = std::min(std::clamp<int64_t>(4 * (traits.uses_host_cores ? cpu_info().l3 : traits.cache_bytes), 64 << 20, 512 << 20), traits.max_buffer_bytes);
+  const Array values = device_put(ones({bytes / row / 4, row}), device);
   double seconds = INFINITY;
   for (int i = 0; i < 4; ++i)
-    seconds = std::min(seconds, measure::seconds_of([&] { einsum("ij->i", {values}); }));
+    seconds = std::min(seconds, measure::seconds_on(backend_of(device), [&] { einsum("ij->i", {values}); }));
   return 4 * static_cast<double>(values.size()) / seconds;
 }
 
@@ -80,7 +82,7 @@ std::vector<Field> fields_of(const Row& row, const Peak* peak, double bandwidth)
           text("dtype", name(problem.dtype)),
           text("result_dtype", name(problem.result())),
           text("precision",
-               std::array{"default", "high", "highest"}[static_cast<int>(problem.precision)]),
+               name(problem.precision)),
           real("flops_per_byte", problem.flops() / problem.bytes()),
           real("ratio", ratio.value),
           real("ratio_low", ratio.low),
@@ -88,7 +90,7 @@ std::vector<Field> fields_of(const Row& row, const Peak* peak, double bandwidth)
           real("peak_tflops", peak != nullptr ? peak->flops_per_second / 1e12 : NAN),
           real("memory_gb_per_s", bandwidth / 1e9),
           text("failure", row.failure.value_or("")),
-          count("format_version", format_version)};
+          count("format_version", format_version), text("platform", device_of(problem).platform()), text("device_kind", device_of(problem).device_kind())};
 }
 
 std::string to_csv(const Report& report, double bandwidth) {
@@ -147,7 +149,7 @@ std::string to_json(const Report& report, double bandwidth) {
 
 void Report::save(const std::string& path) const {
   prepare_to_write(path);
-  const double bandwidth = measure_bandwidth();
+  const double bandwidth = measure_bandwidth(devices.empty() ? device_of({}) : devices[0]);
   write_file(path,
              {extension_of(path) == "json" ? to_json(*this, bandwidth) : to_csv(*this, bandwidth)});
 }

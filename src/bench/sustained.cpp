@@ -8,6 +8,7 @@
 #include "measure/random.hpp"
 #include "measure/timing.hpp"
 #include "meshmul/meshmul.hpp"
+#include "tune/cache.hpp"
 
 namespace meshmul::bench {
 namespace {
@@ -16,7 +17,7 @@ View writable(const ConstView& view) {
   return {const_cast<void*>(view.data()), view.dtype(), view.shape()};
 }
 
-size_t bytes_of(const ConstView& view) { return view.size() * itemsize(view.dtype()); }
+
 
 /// A cosine transform, with its rows shuffled and random signs, or phases, on its columns.
 void make_orthogonal(const View& matrix, std::uint64_t seed) {
@@ -47,24 +48,27 @@ void make_orthogonal(const View& matrix, std::uint64_t seed) {
 Row run_chains(std::int64_t size, DType dtype, const ChainSettings& settings) {
   if (settings.length < 1 || settings.iterations < 1)
     throw ValueError("a chain's length and the iterations must be at least 1");
-  const Problem problem = {.m = size, .n = size, .k = size, .dtype = dtype, .result_dtype = dtype};
+  const Problem problem = {.m = size, .n = size, .k = size, .dtype = dtype, .result_dtype = dtype, .device = settings.device};
   check_fits(problem, 2);
   Row row = {"meshmul", "chain", "meshmul", problem};
   Data data(problem, settings.seed);
   const Arrays& arrays = data.arrays();
   if (is_inexact(dtype)) make_orthogonal(writable(arrays.lhs), settings.seed);
-  const Array start = device_put(arrays.rhs);
-  const Plan plan = Plan::matmul(arrays.lhs, arrays.rhs, arrays.out);
+  const Array start = as_array(arrays.rhs);
+  Placed placed(data);
+  const auto kernel = tune::prepare(placed.device(), geometry_of(problem).contraction);
 
   // The two buffers alternate so that the last product is from `rhs` into `out`, and can be
   // checked.
-  void* const buffers[] = {arrays.out.data(), writable(arrays.rhs).data()};
-  const int batch = size < 256 ? settings.length : 1;  // products between readings of the clock
+  void* const buffers[] = {placed.first().c, const_cast<void*>(placed.first().b)};
+  // Products between readings of the clock.
+ const int batch = size < 256 || !placed.device().traits().uses_host_cores ? settings.length : 1;
   std::optional<Array> answer;
   double total = 0;
   while (std::ssize(row.samples) < settings.iterations || total < settings.duration_seconds) {
     data.spoil_result();
-    std::memcpy(buffers[settings.length % 2], start.view().data(), bytes_of(arrays.rhs));
+    placed.send(buffers[0], arrays.out);
+ placed.send(buffers[settings.length % 2], start.view());
     double seconds = 0;
     for (int left = settings.length; left > 0;) {
       const double done = (static_cast<double>(row.samples.size()) + 1 -
@@ -74,15 +78,17 @@ Row run_chains(std::int64_t size, DType dtype, const ChainSettings& settings) {
           !settings.progress(
               settings.duration_seconds > 0 ? (total + seconds) / settings.duration_seconds : done))
         return row;
-      seconds += measure::seconds_of([&] {
+      seconds += measure::seconds_on(placed.device(), [&] {
         for (int i = 0; i < batch; ++i, --left)
-          plan.run(arrays.lhs.data(), buffers[left % 2], buffers[(left - 1) % 2]);
+          kernel->launch({placed.first().a, buffers[left % 2], buffers[(left - 1) % 2]});
       });
       if (row.first_call_seconds == 0) row.first_call_seconds = seconds / batch;
     }
+    placed.fetch(arrays.out, buffers[0]);
     if (!answer) {
+      placed.fetch(arrays.rhs, buffers[1]);
       row.failure = data.check_result();
-      answer = device_put(arrays.out);
+      answer = as_array(arrays.out);
     } else if (std::memcmp(answer->view().data(), arrays.out.data(), bytes_of(arrays.out)) != 0) {
       row.failure = concat("after ", rounded(total), " s, chain ", row.samples.size() + 1,
                            " differs from the first, on the same data");
@@ -106,6 +112,7 @@ Row run_sharded_batch(const std::vector<Device>& devices, const BatchSettings& s
              "meshmul",
              {.m = size, .n = size, .k = size, .batch = settings.batch, .dtype = settings.dtype}};
   check_fits(row.problem, 3);
+ row.problem.device = devices.at(0);
   // With one B, the batch is one tall product, and is checked as that.
   Data data({.m = settings.batch * size, .n = size, .k = size, .dtype = settings.dtype},
             settings.seed);

@@ -1,8 +1,9 @@
 // The tuner and the conformance suite, on benchmark problems and public devices.
 #include "meshmul/tools.hpp"
 
-#include "api/platforms.hpp"
+
 #include "base/text.hpp"
+#include "base/warnings.hpp"
 #include "bench/problem.hpp"
 #include "conformance/suite.hpp"
 #include "meshmul/error.hpp"
@@ -17,19 +18,10 @@ std::optional<Tuned> tune(const Problem& problem, const TuneSettings& settings) 
         concat("the budget must be from 0 to a million seconds, not ", settings.budget_seconds));
   check_fits(problem);
   Data data(problem, settings.seed);
-  const Arrays& arrays = data.arrays();
-  backend::Device& device = backend_of(host_device());
+  Placed arrays(data);
+  backend::Device& device = arrays.device();
   const Contraction contraction = geometry_of(problem).contraction;
-  const auto check = [&](const std::function<void()>& call) {
-    data.spoil_result();
-    call();
-    if (const auto fault = data.check_result()) throw Error(*fault);
-  };
-  const tune::Finding finding = tune::search(
-      {device,
-       contraction,
-       {arrays.lhs.data(), arrays.rhs.data(), arrays.out.data()},
-       check,
+  const tune::Finding finding = tune::search({device, contraction, arrays.first(), std::bind_front(&Placed::check, &arrays),
        settings.budget_seconds,
        [&](const std::string& line) { return settings.log ? settings.log(line) : void(); },
        [&](double share) { return !settings.progress || settings.progress(share); }});
@@ -54,12 +46,21 @@ std::optional<Tuned> tune(const Problem& problem, const TuneSettings& settings) 
   return tuned;
 }
 
-std::vector<KernelCheck> check_kernels(const Device& device, std::uint64_t seed,
-                                       const Progress& progress) {
+std::vector<KernelCheck> check_kernels(const Device& device, const CheckSettings& settings) {
+  if (!settings.kernels.empty()) choose_kernels(builtin_kernels(device), settings.kernels, {});
+  bool is_complete = true;
+  const auto outcomes = conformance::run_suite(backend_of(device), {.cases_per_type = settings.cases, .seed = settings.seed,
+       .is_wanted = [&](const std::string& name) { return settings.kernels.empty() || std::count(settings.kernels.begin(), settings.kernels.end(), name) > 0; },
+       .progress = [&](double share) { return is_complete = !settings.progress || settings.progress(share); }});
   std::vector<KernelCheck> checks;
-  for (auto& [name, outcome] :
-       conformance::run_suite(backend_of(device), {.seed = seed, .progress = progress}))
-    checks.push_back({name, outcome.runs, std::move(outcome.failure)});
+  for (const auto& [name, outcome] : outcomes) {
+    checks.push_back({name, outcome.runs, outcome.failure});
+    try {
+      if (is_complete || outcome.failure) backend_of(device).note_check(name, !outcome.failure);
+    } catch (const ValueError& error) {
+      warn(concat("the check of ", name, " could not be recorded: ", error.what()));
+    }
+  }
   return checks;
 }
 

@@ -3,6 +3,8 @@
 
 #include <CLI/CLI.hpp>
 
+#include "meshmul/device.hpp"
+
 namespace meshmul::cli {
 
 inline constexpr int exit_wrong_result = 1;
@@ -27,5 +29,9 @@ void add_einsum(CLI::App& app);
 
 /// Adds --device and --threads, which take effect as they are parsed.
 void add_device_options(CLI::App& command);
+/// What --device said, or empty.
+std::string& named_platform();
+/// Of that platform, or of the best one present.
+std::vector<Device> chosen_devices();
 
 }  // namespace meshmul::cli

@@ -32,7 +32,7 @@ void ProblemOptions::add_to(CLI::App& command, std::vector<std::string> default_
   command.add_option("--dtype", dtypes_, "The operands' types (default: f32)")->delimiter(',');
   command.add_option("--result-dtype", result_dtype_,
                      "The result's type (default: the accumulator's)");
-  command.add_option("--precision", precision_, "default, high or highest");
+  command.add_option("--precision", precision_, "default, high, highest, tf32 or emulated");
   command.add_option("--batch", defaults_.batch, "Products in each call")->check(positive());
   command.add_flag("--trans-a", defaults_.trans_a, "Store A as K by M");
   command.add_flag("--trans-b", defaults_.trans_b, "Store B as N by K");
@@ -55,7 +55,8 @@ std::vector<bench::Problem> ProblemOptions::problems(int copies) const {
     for (const std::string& size : are_defaults() ? default_sizes_ : sizes_)
       problems.push_back(parse_size(size, defaults));
   }
-  for (const bench::Problem& problem : problems) {
+  for (bench::Problem& problem : problems) {
+    problem.device = chosen_devices()[0];
     if (!are_defaults()) bench::check_fits(problem, copies);
   }
   return problems;

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "base/text.hpp"
+#include "cli/commands.hpp"
 #include "meshmul/meshmul.hpp"
 
 namespace meshmul::cli {
@@ -88,6 +89,7 @@ std::vector<Library> start_system_rivals(const Environment& environment) {
 template <class Start>
 std::vector<Library> start_each(const char* flag, const std::vector<std::string>& given,
                                 const Start& start) {
+  if (!given.empty() && chosen_devices()[0].platform() != "cpu") throw ValueError(concat(flag, " loads a library for the CPU; add --device cpu"));
   std::vector<Library> libraries;
   for (const std::string& text : given) {
     const size_t equals = text.find('=', 1);
@@ -108,6 +110,7 @@ std::vector<Library> start_each(const char* flag, const std::vector<std::string>
 }  // namespace
 
 std::vector<Library> start_rivals(const RivalOptions& options) {
+  if (chosen_devices()[0].platform() != "cpu" && options.given.empty()) return {};
   Environment environment = with_our_threads();
   if (!options.keep_environment) lift_handicaps(environment);
   if (options.given.empty()) return start_system_rivals(environment);

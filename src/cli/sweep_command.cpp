@@ -29,7 +29,7 @@ std::vector<bench::Problem> problems_of(const SweepArguments& arguments, bench::
     std::vector<bench::Problem> problems;
     for (const std::string& size : arguments.sizes.empty() ? defaults : arguments.sizes) {
       const bench::Problem& problem = problems.emplace_back(
-          parse_size(size, {.dtype = parse_dtype(dtype), .result_dtype = parse_dtype(dtype)}));
+          parse_size(size, {.dtype = parse_dtype(dtype), .result_dtype = parse_dtype(dtype), .device = report.devices[0]}));
       if (problem.m != problem.n || problem.m != problem.k)
         throw ValueError(fmt::format("a sweep's sizes are square, not {}", size));
       if (!arguments.sizes.empty()) bench::check_fits(problem, 2);
@@ -70,6 +70,7 @@ void report_burn_in(const bench::Row& row) {
 
 void run_sweep(const SweepArguments& arguments) {
   bench::Report report;
+  report.devices = {chosen_devices()[0]};
   const std::vector<bench::Problem> problems = problems_of(arguments, report);
   arguments.report.check();
   if (!arguments.plot.empty()) check_plot(arguments.plot);
@@ -77,6 +78,7 @@ void run_sweep(const SweepArguments& arguments) {
                        double done, double share_of_all) {
     Progress progress;
     bench::ChainSettings settings = given;
+ settings.device = problem.device;
     settings.progress = [&](double share) {
       return progress.show(done + share * share_of_all, problem.label());
     };
@@ -93,21 +95,22 @@ void run_sweep(const SweepArguments& arguments) {
   fmt::print("{}", report.to_text());
 
   std::vector<bench::Row> burn_ins;
-  for (const bench::Peak& peak : report.peaks) {
+  for (const std::string& text : arguments.dtypes) {
+ const DType dtype = parse_dtype(text);
+ const bench::Peak* peak = report.peak_for(dtype);
     const auto rate = [&](const bench::Row& row) {
-      return row.problem.dtype == peak.dtype && !row.failure ? row.flops_per_second() : 0;
+      return row.problem.dtype == dtype && !row.failure ? row.flops_per_second() : 0;
     };
     const auto best = std::ranges::max_element(report.rows, {}, rate);
     if (best == report.rows.end() || rate(*best) == 0) continue;
-    fmt::print("Highest sustained {} rate: {} TFLOPS at size {}, {:.0f}% of the peak\n",
-               name(peak.dtype), significant(rate(*best) / 1e12), best->problem.m,
-               100 * rate(*best) / peak.flops_per_second);
+    fmt::print("Highest sustained {} rate: {} TFLOPS at size {}{}\n", name(dtype), significant(rate(*best) / 1e12), best->problem.m,
+               peak != nullptr ? fmt::format(", {:.0f}% of the peak", 100 * rate(*best) / peak->flops_per_second) : "");
     if (arguments.duration_seconds == 0 || Progress::interrupted()) continue;
     std::fflush(stdout);
     bench::ChainSettings settings = arguments.chains;
     settings.iterations = 1;
     settings.duration_seconds =
-        arguments.duration_seconds / static_cast<double>(report.peaks.size());
+        arguments.duration_seconds / static_cast<double>(arguments.dtypes.size());
     bench::Row row = run(best->problem, settings, 0, 1);
     row.name = row.group = "burn-in";
     if (row.samples.empty() && !row.failure) continue;
@@ -117,7 +120,7 @@ void run_sweep(const SweepArguments& arguments) {
   report.rows.insert(report.rows.end(), burn_ins.begin(), burn_ins.end());
   try {
     if (!arguments.plot.empty() && !records.empty())
-      draw_curves(records, cpu_info().name, arguments.plot);
+      draw_curves(records, report.devices[0].device_kind(), arguments.plot);
   } catch (const Error&) {
     arguments.report.finish(report);
     throw;

@@ -62,7 +62,8 @@ Cells summary_of(const bench::Tuned& tuned) {
 void run_tune(const TuneArguments& arguments) {
   const auto start = std::chrono::steady_clock::now();
   std::vector<bench::Problem> problems = arguments.problems.problems();
-  std::vector<bench::Kernel> kernels = bench::choose_kernels(bench::builtin_kernels(), {}, {});
+  std::vector<bench::Kernel> kernels = bench::choose_kernels(bench::builtin_kernels(chosen_devices()[0]), {}, {});
+ if (arguments.skips_references) kernels.resize(1);
   for (Library& rival :
        arguments.skips_references ? std::vector<Library>() : start_rivals(arguments.rivals))
     kernels.push_back(std::move(rival.kernel));
@@ -121,12 +122,13 @@ void run_tune(const TuneArguments& arguments) {
   if (Progress::interrupted()) throw Exit{exit_interrupted};
 }
 
-void run_check(std::uint64_t seed) {
+void run_check(bench::CheckSettings settings) {
+ const Device device = chosen_devices()[0];
   std::vector<bench::KernelCheck> checks;
   {
     Progress progress;
-    checks = bench::check_kernels(devices()[0], seed,
-                                  [&](double share) { return progress.show(share, "checking"); });
+    settings.progress = [&](double share) { return progress.show(share, "checking"); };
+ checks = bench::check_kernels(device, settings);
   }
   std::vector<Cells> table = {{"kernel", "runs", "result"}};
   std::string failures;
@@ -134,10 +136,10 @@ void run_check(std::uint64_t seed) {
     table.push_back({check.name, std::to_string(check.runs), check.failure ? "FAILED" : "right"});
     if (check.failure) failures += fmt::format("\nFAILED: {}\n", *check.failure);
   }
-  fmt::print("{}\n{}{}", devices()[0].device_kind(), format_table(table), failures);
+  fmt::print("{}\n{}{}", device.device_kind(), format_table(table), failures);
   if (!failures.empty()) throw Exit{exit_wrong_result};
   if (Progress::interrupted()) throw Exit{exit_interrupted};
-  fmt::print("Every kernel computes correctly here.\n");
+  fmt::print("{} computes correctly here.\n", settings.kernels.empty() ? "Every kernel" : "Each of these");
 }
 
 }  // namespace
@@ -158,12 +160,14 @@ void add_tune(CLI::App& app) {
 }
 
 void add_check(CLI::App& app) {
-  const auto seed = std::make_shared<std::uint64_t>(42);
+  const auto settings = std::make_shared<bench::CheckSettings>();
   CLI::App& command =
       *app.add_subcommand("check", "Test every kernel on this hardware, against plain loops");
-  command.add_option("--seed", *seed, "Of the shapes and the data")->capture_default_str();
+  command.add_option("--kernels", settings->kernels, "Only these (default: all that are usable)")->delimiter(',');
+  command.add_option("--cases", settings->cases, "Random products for each combination of types")->capture_default_str()->check(positive());
+  command.add_option("--seed", settings->seed, "Of the shapes and the data")->capture_default_str();
   add_device_options(command);
-  command.callback([seed] { run_check(*seed); });
+  command.callback([settings] { run_check(*settings); });
 }
 
 }  // namespace meshmul::cli

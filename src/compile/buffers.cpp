@@ -32,35 +32,37 @@ std::vector<Life> find_lives(const Plan& plan) {
   return lives;
 }
 
-/// Each temporary, in order of birth, takes the lowest gap that holds it.
+/// Each temporary, in order of birth, takes the lowest gap that holds it. A device has one arena,
+/// unless that would be more than it can allocate at once.
 void fill_arenas(Plan& plan, const std::vector<Life>& lives) {
   std::vector<int> order;
   for (int buffer = 0; buffer < std::ssize(plan.buffers); ++buffer) {
     if (plan.buffers[buffer].role == Buffer::Role::temporary) order.push_back(buffer);
   }
-  std::stable_sort(order.begin(), order.end(),
-                   [&](int x, int y) { return lives[x].first < lives[y].first; });
+  std::stable_sort(order.begin(), order.end(), [&](int x, int y) { return lives[x].first < lives[y].first; });
   std::vector<std::list<int>> tenants;  // of each arena, by offset
-  for (const int number : order) {
+  const auto moves_in = [&](int number) {
     Buffer& buffer = plan.buffers[number];
-    buffer.arena = static_cast<int>(
-        std::find_if(plan.arenas.begin(), plan.arenas.end(),
-                     [&](const Plan::Arena& arena) { return arena.device == buffer.device; }) -
-        plan.arenas.begin());
-    if (buffer.arena == std::ssize(plan.arenas)) {
-      plan.arenas.push_back({buffer.device, 0});
-      tenants.emplace_back();
-    }
+    Plan::Arena& arena = plan.arenas[buffer.arena];
+    if (arena.device != buffer.device) return false;
     std::list<int>& living = tenants[buffer.arena];
     living.remove_if([&](int other) { return lives[other].last < lives[number].first; });
     auto next = living.begin();
-    for (; next != living.end() && buffer.offset + buffer.bytes > plan.buffers[*next].offset;
-         ++next) {
+    for (buffer.offset = 0; next != living.end() && buffer.offset + buffer.bytes > plan.buffers[*next].offset; ++next)
       buffer.offset = round_up(plan.buffers[*next].offset + plan.buffers[*next].bytes, 64);
-    }
+    if (buffer.offset > 0 && buffer.offset + buffer.bytes > backend_of(arena.device).traits().max_buffer_bytes) return false;
     living.insert(next, number);
-    plan.arenas[buffer.arena].bytes =
-        std::max(plan.arenas[buffer.arena].bytes, buffer.offset + buffer.bytes);
+    arena.bytes = std::max(arena.bytes, buffer.offset + buffer.bytes);
+    return true;
+  };
+  for (const int number : order) {
+    for (Buffer& buffer = plan.buffers[number];; ++buffer.arena) {
+      if (buffer.arena == std::ssize(plan.arenas)) {
+        plan.arenas.push_back({buffer.device, 0});
+        tenants.emplace_back();
+      }
+      if (moves_in(number)) break;
+    }
   }
 }
 

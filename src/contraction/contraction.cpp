@@ -6,6 +6,8 @@
 
 namespace meshmul {
 
+constexpr std::array precision_names = {"default", "high", "highest", "tf32", "emulated"};
+
 int64_t extent_of(const IndexGroup& group) {
   int64_t extent = 1;
   for (const Index& index : group) extent *= index.extent;
@@ -40,6 +42,10 @@ DType Contraction::accumulator() const {
   return accumulator_type(promote_types(a_type, b_type), product_type());
 }
 
+double Contraction::term_roundoff() const {
+  return precision == Precision::tf32 && accumulator() == DType::f32 ? 0x1p-9 : 0;
+}
+
 double Contraction::flops() const {
   double count = is_complex(product_type()) ? 8 : 2;
   for (const IndexGroup* group : {&batch, &m, &n, &k})
@@ -51,7 +57,7 @@ std::string to_text(const Contraction& contraction) {
   std::string text =
       concat(contraction.a_type, contraction.conjugate_a ? "*" : "", " x ", contraction.b_type,
              contraction.conjugate_b ? "*" : "", " -> ", contraction.product_type(),
-             contraction.precision == Precision::highest ? " highest" : "");
+             contraction.precision >= Precision::highest ? concat(" ", name(contraction.precision)) : "");
   const auto strides = [](const IndexMap& map) {
     std::string levels;
     for (const auto level : map.levels()) levels += concat(level.stride, "/", level.period, ":");
@@ -78,12 +84,15 @@ std::string_view name(Op op) {
   return names.at(static_cast<size_t>(op));
 }
 
+std::string_view name(Precision precision) { return precision_names.at(static_cast<size_t>(precision)); }
+
 Precision parse_precision(std::string_view text) {
-  if (text == "default") return Precision::standard;
-  if (text == "high") return Precision::high;
-  if (text == "highest") return Precision::highest;
-  throw ValueError(
-      concat("unknown precision ", in_quotes(text), "; use 'default', 'high' or 'highest'"));
+  std::string known;
+  for (size_t i = 0; i < precision_names.size(); ++i) {
+    if (text == precision_names[i]) return static_cast<Precision>(i);
+    known += concat(i == 0 ? "'" : ", '", precision_names[i], "'");
+  }
+  throw ValueError(concat("unknown precision ", in_quotes(text), "; use one of ", known));
 }
 
 }  // namespace meshmul

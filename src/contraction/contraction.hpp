@@ -46,6 +46,8 @@ struct Contraction {
   DType product_type() const { return epilogue.empty() ? c_type : epilogue.terms[0].type; }
   /// The type of the running sums: i32, i64, f32, f64, c64 or c128.
   DType accumulator() const;
+  /// The relative error that the precision allows in each term, beside the errors of summing.
+  double term_roundoff() const;
   /// Real operations: two for each multiply-add, and eight for each complex one.
   double flops() const;
 

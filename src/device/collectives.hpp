@@ -30,15 +30,7 @@ class Collectives {
   virtual void exchange(Pattern pattern, std::span<const Message> messages) = 0;
 };
 
-/// Between the devices of one process.
-class LocalCollectives final : public Collectives {
- public:
-  void exchange(Pattern /*pattern*/, std::span<const Message> messages) override {
-    for (const Message& message : messages) {
-      backend_of(message.receiver)
-          .receive(message.to, backend_of(message.sender), message.from, message.bytes);
-    }
-  }
-};
+/// Gives each message to its sender's route to its receiver, or else copies it.
+void exchange(Pattern pattern, std::span<const Message> messages);
 
 }  // namespace meshmul::backend

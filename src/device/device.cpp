@@ -10,4 +10,8 @@ std::ostream& operator<<(std::ostream& out, const Config& config) {
   return out;
 }
 
+std::ostream& operator<<(std::ostream& out, const Description& description) {
+  return out << description.platform << "; " << description.kind << "; " << description.kernels;
+}
+
 }  // namespace meshmul::backend

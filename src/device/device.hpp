@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "contraction/contraction.hpp"
+#include "meshmul/info.hpp"
 
 namespace meshmul::backend {
 
@@ -29,7 +30,8 @@ class Buffer {
   virtual void* data() const = 0;
 };
 
-/// Device addresses of each array's element (0, ..., 0). Only a contraction uses `b`.
+/// Device addresses of each array's element (0, ..., 0). Only a contraction uses `b`. Off the host,
+/// the lowest address in each of a contraction's a, b and c is aligned to 64 bytes.
 struct Arguments {
   const void* a = nullptr;
   const void* b = nullptr;
@@ -51,30 +53,62 @@ class Kernel {
 class Event {
  public:
   virtual ~Event() = default;
-  /// Waits until the device has reached this point, and gives its own clock's reading there.
-  virtual double wait_for_seconds() const = 0;
+  /// Waits until the device has reached this point.
+  virtual void wait() const = 0;
+  /// Waits, and gives the time on the device's clock since an earlier point.
+  virtual double seconds_since(const Event& earlier) const = 0;
 };
 
 struct Description {
-  std::string platform;      ///< "cpu"
+  std::string platform;      ///< "cpu", "cuda" or "opencl"
   std::string kind;          ///< the hardware's name
   std::string kernels = {};  ///< whatever else decides whether a tuned config carries over
 };
+
+/// Prints as "platform; kind; kernels", which is part of what is stored on disk.
+std::ostream& operator<<(std::ostream& out, const Description& description);
+
+struct Traits {
+  /// Whether its addresses are the host's, and its launches finish before they return.
+  bool is_host = false;
+  /// Whether it computes on the host's cores, as an OpenCL driver for CPUs does too.
+  bool uses_host_cores = false;
+  /// For a device with memory of its own: all of it, one buffer at most, and its last cache.
+  int64_t memory_bytes = 0, max_buffer_bytes = INT64_MAX, cache_bytes = 0;
+};
+
+/// How a device's launches are ordered with those of other libraries, on a platform with streams.
+class ForeignStreams {
+ public:
+  virtual ~ForeignStreams() = default;
+  /// The platform's own number for the device.
+  virtual int ordinal() const = 0;
+  virtual std::uintptr_t own() const = 0;
+  /// Makes another stream's later work wait for the earlier launches.
+  virtual void precede(std::uintptr_t other) const = 0;
+  /// Waits for every library's work on the device.
+  virtual void wait_for_all() const = 0;
+};
+
+class Collectives;
 
 class Device {
  public:
   virtual ~Device() = default;
 
   virtual Description describe() const = 0;
+  virtual Traits traits() const = 0;
 
   /// Uninitialised memory. Throws MemoryError.
   virtual std::shared_ptr<Buffer> allocate(size_t bytes) = 0;
-  /// Copies between the host and the device, in launch order, and waits for the copy.
+  /// Copies between the host and the device, in launch order. The host memory is done with on return.
   virtual void upload(void* to, const void* host, size_t bytes) = 0;
   virtual void download(void* host, const void* from, size_t bytes) = 0;
 
   /// Copies from another device, after the earlier launches of both.
   virtual void receive(void* to, Device& sender, const void* from, size_t bytes) = 0;
+  /// What carries an exchange's messages to that device, if not `receive`.
+  virtual Collectives* route_to(const Device& /*receiver*/) { return nullptr; }
   /// Sets bytes to zero, in launch order.
   virtual void clear(void* data, size_t bytes) = 0;
 
@@ -95,6 +129,14 @@ class Device {
                                           int64_t depth) const = 0;
 
   virtual std::unique_ptr<Event> record() = 0;
+  /// Keeps an asynchronous device busy for a moment, so that launches pile up and then run without gaps.
+  virtual void hold_back() {}
+ virtual ForeignStreams* foreign_streams() { return nullptr; }
+
+ /// The product kernels that it can run.
+ virtual std::vector<KernelDescription> kernels() const { return {}; }
+  /// Takes the outcome of the conformance suite for a kernel on this hardware.
+  virtual void note_check(const std::string& /*kernel*/, bool /*has_passed*/) {}
 };
 
 }  // namespace meshmul::backend

@@ -148,8 +148,9 @@ class HeapBuffer final : public Buffer {
 
 class HostEvent final : public Event {
  public:
-  double wait_for_seconds() const override {
-    return std::chrono::duration<double>(time_.time_since_epoch()).count();
+  void wait() const override {}
+  double seconds_since(const Event& earlier) const override {
+    return std::chrono::duration<double>(time_ - static_cast<const HostEvent&>(earlier).time_).count();
   }
 
  private:

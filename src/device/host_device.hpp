@@ -14,7 +14,8 @@ std::shared_ptr<Buffer> allocate_host(size_t bytes);
 /// A device whose addresses are host addresses, and whose launches finish before they return.
 class HostDevice : public Device {
  public:
-  std::shared_ptr<Buffer> allocate(size_t bytes) override { return allocate_host(bytes); }
+  Traits traits() const override { return {.is_host = true, .uses_host_cores = true}; }
+ std::shared_ptr<Buffer> allocate(size_t bytes) override { return allocate_host(bytes); }
   void upload(void* to, const void* host, size_t bytes) override;
   void download(void* host, const void* from, size_t bytes) override;
   void receive(void* to, Device& sender, const void* from, size_t bytes) override {

@@ -41,7 +41,8 @@ const ArrayState& ArrayState::stored(const Array& array) {
 Array ArrayState::make(const Shape& shape, Format format, Buffers shards, bool is_committed,
                        bool is_weak) {
   auto state = std::make_shared<ArrayState>();
-  if (shards.size() == 1 && format.layout()->tiling().empty()) {
+  state->is_on_host = shards.size() == 1 && backend_of(format.sharding()->mesh().devices()[0]).traits().is_host;
+  if (state->is_on_host && format.layout()->tiling().empty()) {
     state->view.emplace(shards[0]->data(), shape.dtype, shape.dims,
                         strides_of(*format.layout(), shape.dims));
   }
@@ -69,7 +70,7 @@ Array ArrayState::copy_of(const ConstView& values, const Format& format, bool is
   const int64_t elements = storage_of(*format.layout(), shape.dims).elements;
   const auto buffer = device.allocate(elements * itemsize(shape.dtype));
   if (elements > values.size()) device.clear(buffer->data(), elements * itemsize(shape.dtype));
-  if (elements == 1 && values.size() == 1) {
+  if (elements == 1 && values.size() == 1 && device.traits().is_host) {
     device.upload(buffer->data(), values.data(), itemsize(shape.dtype));
   } else {
     device.prepare(copy_between(strided(values), strided(shape, *format.layout())))
@@ -118,8 +119,9 @@ std::vector<Shard> Array::addressable_shards() const {
 }
 
 const Array& Array::block_until_ready() const {
-  for (const Device& device : ArrayState::stored(*this).format.sharding()->mesh().devices())
-    backend_of(device).record()->wait_for_seconds();
+  std::vector<std::unique_ptr<backend::Event>> events;
+  for (const Device& device : ArrayState::stored(*this).format.sharding()->mesh().devices()) events.push_back(backend_of(device).record());
+  for (const auto& event : events) event->wait();
   return *this;
 }
 

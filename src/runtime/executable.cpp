@@ -31,7 +31,7 @@ class Runner {
                           plan_.buffers[move.to.buffer].device, at(move.to),
                           static_cast<size_t>(move.bytes)});
     }
-    backend::LocalCollectives().exchange(exchange.pattern, messages);
+    backend::exchange(exchange.pattern, messages);
   }
 
  private:

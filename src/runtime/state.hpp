@@ -20,6 +20,7 @@ struct ArrayState {
   bool is_committed = false;
   /// By position in the mesh. A deleted array keeps them, in case another thread is reading it.
   Buffers shards;
+  bool is_on_host = false;  ///< as one shard
   std::optional<ConstView> view;
   mutable std::atomic<bool> is_deleted = false;
 
@@ -34,7 +35,7 @@ struct ArrayState {
                     bool is_weak = false);
   static Array make_traced(const Shape& shape, bool is_weak, std::shared_ptr<Trace> trace,
                            int value);
-  /// An uncommitted copy of host memory, on the one device of a concrete format.
+  /// An uncommitted copy of memory on the one device of a concrete format.
   static Array copy_of(const ConstView& values, const Format& format, bool is_weak = false);
 };
 
@@ -47,7 +48,7 @@ inline bool is_weak(Operand operand) {
   return operand.array() != nullptr && ArrayState::of(*operand.array()).is_weak;
 }
 
-/// Null for a tiled or sharded array.
+/// Null for an array that is tiled, sharded, or not on the host.
 inline const ConstView* view_of(Operand operand) {
   if (operand.view() != nullptr) return operand.view();
   const std::optional<ConstView>& view = ArrayState::of(*operand.array()).view;

@@ -1,41 +1,19 @@
 #include "tune/cache.hpp"
 
-#include <unistd.h>
-
 #include <atomic>
-#include <charconv>
-#include <cstdlib>
 
 #include "base/text.hpp"
-#include "io/files.hpp"
+#include "io/cache_entries.hpp"
 #include "meshmul/error.hpp"
 
 namespace meshmul::tune {
 namespace {
 
-// An entry is five lines: this one, the device, the contraction, the config, and a checksum.
-constexpr std::string_view format_line = "meshmul tuning 1\n";
-
 std::atomic<int64_t> stores = 0;
 
-/// FNV-1a, in hexadecimal.
-std::string digest(std::string_view text) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const char letter : text) hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
-  char digits[16];
-  return {digits, std::to_chars(digits, std::end(digits), hash, 16).ptr};
-}
-
-/// The lines before the config. An epilogue changes only the store, so it shares the entry.
-std::string heading(const backend::Device& device, const Contraction& contraction) {
-  const backend::Description description = device.describe();
-  return std::string(format_line) + description.platform + "; " + description.kind + "; " +
-         description.kernels + '\n' + to_text(contraction) + '\n';
-}
-
-std::filesystem::path path_for(const std::string& heading) {
-  const std::filesystem::path folder = cache_folder();
-  return folder.empty() ? folder : folder / "tuning" / (digest(heading) + ".txt");
+/// An epilogue changes only the store, so it shares the entry.
+CacheEntry entry_for(const backend::Device& device, const Contraction& contraction) {
+  return {"tuning", concat("meshmul tuning 1\n", device.describe(), '\n', to_text(contraction), '\n')};
 }
 
 std::optional<backend::Config> parse_config(const std::string& line) {
@@ -50,49 +28,15 @@ std::optional<backend::Config> parse_config(const std::string& line) {
 
 }  // namespace
 
-std::filesystem::path cache_folder() {
-  for (const auto& [variable, below] :
-       {std::pair("MESHMUL_CACHE_DIR", ""), std::pair("XDG_CACHE_HOME", "meshmul"),
-        std::pair("HOME", ".cache/meshmul")}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != 0) return std::filesystem::path(value) / below;
-  }
-  return {};
-}
-
 std::optional<backend::Config> load(const backend::Device& device, const Contraction& contraction) {
-  std::error_code error;
-  if (!std::filesystem::exists(cache_folder() / "tuning", error)) return std::nullopt;
-  const std::string start = heading(device, contraction);
-  const std::filesystem::path path = path_for(start);
-  if (!std::filesystem::is_regular_file(path, error)) return std::nullopt;
-  std::string text;
-  try {
-    text = read_text(path, 1 << 20);
-  } catch (const ValueError&) {
-    return std::nullopt;
-  }
-  const size_t end = text.find('\n', start.size());
-  if (!text.starts_with(start) || end == std::string::npos ||
-      text.substr(end + 1) != digest(text.substr(0, end + 1)) + '\n')
-    return std::nullopt;
-  return parse_config(text.substr(start.size(), end - start.size()));
+  if (std::error_code error; !std::filesystem::exists(cache_folder() / "tuning", error)) return std::nullopt;
+  const std::optional<std::string> line = entry_for(device, contraction).load();
+  return line ? parse_config(*line) : std::nullopt;
 }
 
 void store(const backend::Device& device, const Contraction& contraction,
            const std::optional<backend::Config>& config) {
-  const std::string start = heading(device, contraction);
-  const std::filesystem::path path = path_for(start);
-  std::error_code ignored;  // a missing folder is reported by the write
-  if (!config) {
-    std::filesystem::remove(path, ignored);
-  } else {
-    if (path.empty())
-      throw ValueError("there is no folder for the tuning cache; set MESHMUL_CACHE_DIR");
-    std::filesystem::create_directories(path.parent_path(), ignored);
-    const std::string text = concat(start, *config, '\n');
-    write_file(path, {text, digest(text), "\n"});
-  }
+  entry_for(device, contraction).store(config ? std::optional(concat(*config)) : std::nullopt);
   ++stores;
 }
 

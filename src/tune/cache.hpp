@@ -1,15 +1,12 @@
-// Tuned configs on disk. Each is a file of its own, written by rename, so writers never conflict.
+// Tuned configs on disk.
 #pragma once
 
-#include <filesystem>
+
 #include <optional>
 
 #include "device/device.hpp"
 
 namespace meshmul::tune {
-
-/// MESHMUL_CACHE_DIR, else $XDG_CACHE_HOME/meshmul, else ~/.cache/meshmul; or empty.
-std::filesystem::path cache_folder();
 
 /// Nothing, if the entry is absent, damaged, or of a later format.
 std::optional<backend::Config> load(const backend::Device& device, const Contraction& contraction);

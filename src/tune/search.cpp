@@ -35,7 +35,7 @@ class Searcher {
     finding_.standard = finding_.best = standard->config();
     seen_.push_back(finding_.standard);
     search_.check(
-        [&] { call_seconds_ = measure::seconds_of([&] { standard->launch(search_.arrays); }); });
+        [&] { call_seconds_ = time(*standard, 1); });
     if (call_seconds_ < min_round_seconds) call_seconds_ = time(*standard, 3);
     calls_ = 1 + static_cast<int64_t>(min_round_seconds / call_seconds_);
     finding_.tried = 1;
@@ -72,10 +72,10 @@ class Searcher {
   }
 
   double time(const backend::Kernel& kernel, int64_t calls) const {
-    const auto before = search_.device.record();
-    for (int64_t i = 0; i < calls; ++i) kernel.launch(search_.arrays);
-    const double end = search_.device.record()->wait_for_seconds();
-    return std::max((end - before->wait_for_seconds()) / static_cast<double>(calls), 1e-9);
+    const double seconds = measure::seconds_on(search_.device, [&] {
+      for (int64_t i = 0; i < calls; ++i) kernel.launch(search_.arrays);
+    });
+    return std::max(seconds / static_cast<double>(calls), 1e-9);
   }
 
   /// Each number in turn, halved, doubled, and in between.

@@ -20,20 +20,23 @@ constexpr Types singles = {f32, f32, f32};
 
 TEST_P(Conformance, RandomContractionsOnEveryCandidate) {
   std::set<std::string> reached;
-  const auto is_wanted = [](const std::string& name) { return GetParam().kernels.contains(name); };
-  for (const auto& [name, outcome] :
-       run_suite(device(), {.cases_per_type = scaled(60), .is_wanted = is_wanted})) {
+  std::set<std::string> wanted = GetParam().kernels;
+  for (const KernelDescription& kernel : device().kernels()) {
+    if (GetParam().kernels.empty() && kernel.name != "clblast") wanted.insert(kernel.name);
+  }
+  const auto is_wanted = [&](const std::string& name) { return wanted.contains(name); };
+  for (const auto& [name, outcome] : run_suite(device(), {.cases_per_type = cases(60), .fills_gpus = GetParam().slowness == 1, .is_wanted = is_wanted})) {
     reached.insert(name);
     EXPECT_EQ(outcome.failure, std::nullopt);
   }
   reached.erase("empty");
-  EXPECT_EQ(reached, GetParam().kernels);
+  EXPECT_EQ(reached, wanted);
 }
 
 TEST_P(Conformance, EdgesFlushAgainstAnInaccessiblePage) {
   Random random(2);
   for (const Types types : type_combinations()) {
-    for (int i = 0; i < scaled(33); ++i) {
+    for (int i = 0; i < cases(33); ++i) {
       const int64_t size = 33 - i;
       const int transposes = static_cast<int>(random.below(8));
       Trial trial(matrix_product(types, 1 + random.below(33), size, 1 + size * 7 % 33, transposes),
@@ -73,7 +76,7 @@ TEST_P(Conformance, EveryTileShape) {
                             {f32, f16, f32},
                             {i8, i8, i32},
                             {u8, u8, i32}}) {
-    for (int64_t m = 1; m <= scaled(13); ++m) {
+    for (int64_t m = 1; m <= cases(13); ++m) {
       for (int64_t n = 1 + m % 3; n <= 70; n += 3) {
         Trial trial(matrix_product(types, m, n, 13), Values::whole, {1, static_cast<double>(n % 2)},
                     random);
@@ -105,7 +108,7 @@ TEST_P(Conformance, SameBitsAtEveryThreadCountAndAlignment) {
   const std::array<int64_t, 4> shapes[] = {
       {90, 150, 70, 1}, {1, 700, 600, 1}, {4, 3, 20'000, 1}, {9, 9, 9, 300}, {301, 5, 300, 1}};
   for (const Types types : {singles, {f64, f64, f64}, {bf16, bf16, f32}, {c64, c64, c64}}) {
-    for (const auto& [m, n, k, batch] : std::span(shapes).first(scaled(5))) {
+    for (const auto& [m, n, k, batch] : std::span(shapes).first(cases(5))) {
       const Contraction contraction =
           matrix_product(types, m, n, k, static_cast<int>(random.below(8)), batch);
       Trial trial(contraction, Values::real, {0.3, 0.7}, random);
@@ -176,7 +179,7 @@ TEST_P(KnownAnswer, NoTermsGiveBetaTimesC) {
 }
 
 TEST_P(KnownAnswer, ManyProductsOfOneElement) {
-  expect(matrix_product(singles, 1, 1, 1, 0, scaled(131'072)), 2, 3, NAN, {}, 6);
+  expect(matrix_product(singles, 1, 1, 1, 0, device().traits().is_host || GetParam().slowness == 1 ? scaled(131'072) : 9), 2, 3, NAN, {}, 6);
 }
 
 TEST_P(KnownAnswer, NarrowFloatsSumInF32) {
@@ -219,6 +222,7 @@ TEST_P(KnownAnswer, HighestPrecisionKeepsBf16Subnormals) {
 }
 
 TEST_P(Conformance, OffsetsBeyond32Bits) {
+  if (!device().traits().is_host) GTEST_SKIP() << "a GPU has a test of its own";
   constexpr int64_t far = int64_t{1} << 30;
   const GuardedBytes memory(5 * far * sizeof(float));
   auto* const a = reinterpret_cast<float*>(memory.data());
@@ -260,7 +264,7 @@ TEST_P(Conformance, CopiesConvertBetweenAllTypes) {
       source.fill(Values::special, random);
       const Memory got(to, {&map.indices}, &Index::c, true);
       const Memory expected(to, {&map.indices}, &Index::c, true);
-      device().prepare(map)->launch({.a = source.data(), .c = got.data()});
+      run_on(device(), *device().prepare(map), source, nullptr, got);
       oracle.prepare(map)->launch({.a = source.data(), .c = expected.data()});
       for (const int64_t offset : got.offsets()) {
         const bool both_nan = std::isnan(std::abs(got.at(offset).real() + got.at(offset).imag())) &&

@@ -50,7 +50,7 @@ TEST_P(Expressions, InEpiloguesAndMaps) {
                             {i8, i8, i8},
                             {u8, i8, i32},
                             {boolean, boolean, boolean}}) {
-    for (int i = 0; i < scaled(60); ++i) {
+    for (int i = 0; i < cases(60); ++i) {
       Contraction product = random_contraction(types, i % 8 == 0 ? 300'000 : 10'000, random);
       const int extras = static_cast<int>(random.below(3));
       const DType type = is_inexact(types.c) ? types.a : types.c;
@@ -76,16 +76,14 @@ TEST_P(Expressions, InEpiloguesAndMaps) {
         if (config.parameters.contains("slices") && random.below(3) == 0)
           config.parameters[random.below(2) == 0 ? "slices" : "block_k"] = 3;
         trial.c.fill(1);
-        device()
-            .prepare(product, config)
-            ->launch({trial.a.data(), trial.b.data(), trial.c.data(), {}, pointers});
+        run_on(device(), *device().prepare(product, config), trial.a, &trial.b, trial.c, {}, {&extra, &extra});
         ASSERT_NO_FATAL_FAILURE(expect_same_values(trial.c, expected, product));
       }
 
       for (Index& index : kept) index.a = index.c;
       const Map map = {kept, type, types.c, product.epilogue};
       oracle.prepare(map)->launch({.a = extra.data(), .c = expected.data(), .extras = pointers});
-      device().prepare(map)->launch({.a = extra.data(), .c = trial.c.data(), .extras = pointers});
+      run_on(device(), *device().prepare(map), extra, nullptr, trial.c, {}, {&extra, &extra});
       ASSERT_NO_FATAL_FAILURE(expect_same_values(trial.c, expected, product));
     }
   }
@@ -103,7 +101,7 @@ TEST_P(Expressions, FunctionsOfFloats) {
   for (const Op op :
        {Op::exp, Op::tanh, Op::sin, Op::cos, Op::gelu, Op::erf, Op::divide, Op::negate, Op::relu}) {
     const Map map = {line, f32, f32, {{{Op::input, f32}, {op, f32}}}};
-    device().prepare(map)->launch({.a = x.data(), .c = got.data()});
+    run_on(device(), *device().prepare(map), x, nullptr, got);
     reference::ReferenceDevice().prepare(map)->launch({.a = x.data(), .c = expected.data()});
     for (const int64_t offset : x.offsets()) {
       const double answer = expected.at(offset).real();
@@ -119,7 +117,7 @@ TEST_P(Expressions, FunctionsOfFloats) {
 TEST_P(Expressions, Maxima) {
   Random random(13);
   for (const DType type : {f32, bf16, f64, i8, u32, boolean}) {
-    for (int i = 0; i < scaled(40); ++i) {
+    for (int i = 0; i < cases(40); ++i) {
       const Contraction layout =
           random_contraction({type, type, type}, i % 4 == 0 ? 3'000'000 : 5000, random);
       if (extent_of(layout.k) == 0) continue;
@@ -128,7 +126,7 @@ TEST_P(Expressions, Maxima) {
       const Memory got(type, {&layout.m}, &Index::c, true);
       const Memory expected(type, {&layout.m}, &Index::c, true);
       const Reduce reduce = {layout.m, layout.k, type};
-      device().prepare(reduce)->launch({.a = a.data(), .c = got.data()});
+      run_on(device(), *device().prepare(reduce), a, nullptr, got);
       reference::ReferenceDevice().prepare(reduce)->launch({.a = a.data(), .c = expected.data()});
       ASSERT_NO_FATAL_FAILURE(expect_same_values(got, expected, layout));
     }
@@ -136,7 +134,8 @@ TEST_P(Expressions, Maxima) {
 }
 
 TEST_P(Expressions, WeightsAreReadInTheirOwnTiling) {
-  Random random(14);
+  if (!device().traits().is_host) GTEST_SKIP() << "a GPU has no weight tiling";
+ Random random(14);
   for (const Types types : type_combinations()) {
     for (const int64_t k : {64, 37}) {
       const Layout layout({0, 1}, device().weight_tiling(types.a, types.b, types.c, k));

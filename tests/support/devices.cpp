@@ -40,17 +40,30 @@ std::vector<TestedDevice> tested_devices() {
     if (is_real) narrower = sets;
     const std::string first = tested->kernels.items->name;
     TestedDevice entry = {first.substr(first.rfind('_') + 1) + (is_real ? "" : "_model"),
-                          std::make_shared<CpuDevice>(sets),
+                          [device = std::make_shared<CpuDevice>(sets)](std::string&) { return device.get(); },
                           {}};
     for (const KernelInfo& kernel : items(tested->kernels)) entry.kernels.insert(kernel.name);
     devices.push_back(std::move(entry));
   }
+  std::ranges::move(tested_gpus(), std::back_inserter(devices));
   return devices;
 }
 
+void OnEveryDevice::SetUp() {
+  std::string absence;
+  if (GetParam().open(absence) == nullptr) GTEST_SKIP() << absence;
+}
+
+backend::Device& OnEveryDevice::device() {
+  std::string absence;
+  return *GetParam().open(absence);
+}
+
+int OnEveryDevice::cases(int count) { return std::max(scaled(count) / GetParam().slowness, 1); }
+
 std::vector<backend::Config> OnEveryDevice::configs_for(const Contraction& contraction) {
   std::vector<backend::Config> configs = device().candidates(contraction);
-  if (contraction.flops() > 0) {
+  if (contraction.flops() > 0 && !GetParam().kernels.empty()) {
     std::erase_if(configs,
                   [](const auto& config) { return !GetParam().kernels.contains(config.kernel); });
   }

@@ -17,17 +17,29 @@ int scaled(int cases);
 
 struct TestedDevice {
   std::string name;
-  std::shared_ptr<backend::Device> device;
+  /// Gives null, and why, if this machine lacks it.
+ std::function<backend::Device*(std::string& absence)> open;
   /// The kernels that this entry is here to test. Those of narrower instructions have their own.
+  /// If empty, all that the device has.
   std::set<std::string> kernels;
+  int slowness = 1;
 };
 
-/// A CPU device for each instruction set that this CPU has, or that has a model.
+/// A CPU device for each instruction set that this CPU has, or that has a model; CUDA on a model and
+/// on hardware; and OpenCL, also as a small device with a model of WMMA.
 std::vector<TestedDevice> tested_devices();
+std::vector<TestedDevice> tested_gpus();
+
+/// The two modelled CUDA devices; or none, if the build lacks them.
+const std::vector<std::shared_ptr<backend::Device>>& modelled_gpus();
 
 class OnEveryDevice : public testing::TestWithParam<TestedDevice> {
  protected:
-  static backend::Device& device() { return *GetParam().device; }
+  void SetUp() override;
+
+  static backend::Device& device();
+  /// A count of cases, fewer on a device that is slow to launch on.
+  static int cases(int count);
 
   /// The device's candidates whose kernels are under test.
   static std::vector<backend::Config> configs_for(const Contraction& contraction);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <gtest/gtest.h>
+
 #include <string>
 
 namespace meshmul::test {
@@ -13,6 +15,13 @@ std::string message_of(const Call& call) {
     return error.what();
   }
   return "nothing was thrown";
+}
+
+/// Whether it throws that type, with these words in the message.
+template <class ErrorType, class Call>
+testing::AssertionResult throws(const Call& call, const std::string& words) {
+  const std::string message = message_of<ErrorType>(call);
+  return testing::AssertionResult(message.find(words) != std::string::npos) << message;
 }
 
 }  // namespace meshmul::test

@@ -65,7 +65,8 @@ class Simulated final : public backend::HostDevice {
 
   struct Event final : backend::Event {
     explicit Event(double seconds) : seconds(seconds) {}
-    double wait_for_seconds() const override { return seconds; }
+    void wait() const override {}
+ double seconds_since(const backend::Event& earlier) const override { return seconds - static_cast<const Event&>(earlier).seconds; }
     double seconds;
   };
 

@@ -66,6 +66,21 @@ std::vector<Dims> CpuDevice::weight_tiling(DType lhs, DType rhs, DType result,
   return tiling;
 }
 
+std::vector<KernelDescription> CpuDevice::kernels() const {
+  std::vector<KernelDescription> all = describe_kernels(sets_);
+  for (KernelDescription& kernel : all) kernel.usable = true;
+  return all;
+}
+
+std::vector<KernelDescription> describe_kernels(const KernelSets& sets) {
+  std::vector<KernelDescription> all;
+  for (const KernelSet* set : sets) {
+    for (const KernelInfo& kernel : items(set->kernels))
+      all.push_back({kernel.name, "cpu", set->isa, "autokernel", kernel.a_type, kernel.b_type, kernel.c_type, false, set->has_run_on_hardware});
+  }
+  return all;
+}
+
 double measure_peak(const KernelSets& sets, DType type, int threads, double seconds) {
   using Clock = std::chrono::steady_clock;
   const KernelInfo& kernel =

@@ -20,9 +20,14 @@ class CpuDevice final : public backend::HostDevice {
   std::unique_ptr<backend::Kernel> prepare(const Reduce& reduce) override;
   std::vector<Dims> weight_tiling(DType lhs, DType rhs, DType result, int64_t depth) const override;
 
+ std::vector<KernelDescription> kernels() const override;
+
  private:
   KernelSets sets_;
 };
+
+/// The kernels of these sets, marked as not usable.
+std::vector<KernelDescription> describe_kernels(const KernelSets& sets);
 
 /// Measures the best rate, in flop/s, at which `threads` cores multiply and add in registers,
 /// with the instructions of the kernel for a large product of `type`. Takes about `seconds`.

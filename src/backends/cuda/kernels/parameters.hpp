@@ -1,0 +1,87 @@
+// What the host and the CUDA kernels agree on. Every kernel takes one of these structs, or Arguments.
+#pragma once
+
+#include "backends/gpu/arguments.hpp"
+
+namespace meshmul::cuda {
+
+using namespace gpu;
+
+/// In elements. A line is a row of A or C, or a column of B.
+struct Strides {
+  long line, depth, batch;
+};
+
+struct Product {
+  Arguments given;
+  Strides a, b, c;
+  int c_type;
+  /// Whether C has whole aligned runs, and takes alpha times the sums with nothing else.
+  int stores_plainly;
+};
+
+/// The driver's opaque CUtensorMap.
+struct alignas(64) TensorMap {
+  unsigned long words[16];
+};
+
+struct HopperProduct {
+  TensorMap a_map, b_map, c_map;
+  Product product;
+  unsigned cluster_size;
+  /// Of cluster_size times hopper.rows rows.
+  unsigned tiles;
+  int stores_by_tma;
+};
+
+/// A thread block: its tile of C, its threads, and its dynamic shared memory.
+struct Block {
+  int rows, columns, threads, shared_bytes;
+};
+
+inline constexpr int general_threads = 256;
+inline constexpr Block general_block = {64, 64, 256, 0};
+inline constexpr Block naive_block = {8, 32, 256, 0};
+inline constexpr Block smem_block = {16, 16, 256, 0};
+inline constexpr Block tiling_1d_block = {64, 64, 512, 0};
+inline constexpr Block sgemm_block = {128, 128, 256, 0};
+
+/// Tensor cores read operands as slabs: 64 rows of 128 bytes, whose 16-byte chunks are swizzled.
+inline constexpr int slab_rows = 64, slab_row_bytes = 128, slab_bytes = slab_rows * slab_row_bytes;
+
+inline constexpr int mma_stages = 3;
+inline constexpr Block mma_block = {128, 128, 256, mma_stages * 4 * slab_bytes};
+
+/// Four slabs of C, the stages of six slabs or four, room to align them, and the barriers.
+inline constexpr int hopper_shared_bytes = (4 + 24) * slab_bytes + 1024 + 128;
+inline constexpr Block hopper_block = {128, 256, 384, hopper_shared_bytes};
+inline constexpr Block hopper_emulated_block = {128, 128, 384, hopper_shared_bytes};
+
+/// Emulated FP32 cuts each number into two f16 pieces. A slab's row has the high pieces of 32
+/// numbers, and then their low pieces.
+inline constexpr int piece_run = 32, split_lines = 32, split_threads = 512;
+
+/// How one row of A or column of B was cut.
+struct LineScale {
+  int exponent;  ///< it was divided by 2 to this
+  int flags;
+};
+enum { line_lost_bits = 1, line_has_infinity = 2, line_has_nan = 4 };
+
+struct Split {
+  const float* values;
+  Strides strides;
+  long lines, depth;
+  long padded_lines, padded_depth;
+  unsigned short* pieces;
+  LineScale* scales;
+};
+
+struct EmulatedFinish {
+  Product product;
+  const float* sums;
+  const LineScale *row_scales, *column_scales;
+  long padded_rows, padded_columns;
+};
+
+}  // namespace meshmul::cuda

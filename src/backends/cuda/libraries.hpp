@@ -1,0 +1,22 @@
+// NVIDIA's libraries, which are used if they load.
+#pragma once
+
+#include "backends/cuda/cuda_device.hpp"
+#include "device/collectives.hpp"
+#include "meshmul/error.hpp"
+
+namespace meshmul::cuda {
+
+/// Null if it does not load. What these return lasts as long as the program.
+Cublaslt* open_cublaslt(Stream& stream);
+backend::Collectives* open_nccl(const std::vector<std::shared_ptr<CudaDevice>>& devices);
+
+Method cublaslt_method();
+
+/// Throws ValueError if the user named a library in this variable, and it failed to load.
+inline void report_if_chosen(const char* variable, const Error& failure) {
+  const char* chosen = std::getenv(variable);
+  if (chosen != nullptr && *chosen != 0 && std::string_view(chosen) != "none") throw ValueError(failure.what());
+}
+
+}  // namespace meshmul::cuda

@@ -1,0 +1,171 @@
+// The values of an expression with any types: one element, whose type each step names.
+
+enum { value_length = 1, value_slots = any_slots };
+
+typedef union {
+  long whole;
+  Wide real;
+} Number;
+
+typedef struct {
+  Number first, second;  // the second is zero, or the imaginary part
+} Value;
+
+FUNCTION Value inexact_value(Wide real, Wide imaginary) {
+  Value value;
+  value.first.real = real;
+  value.second.real = imaginary;
+  return value;
+}
+
+FUNCTION Value whole_value(long whole, int type) {
+  Value value;
+  value.second.whole = 0;
+  switch (type) {
+    case type_bool: value.first.whole = whole != 0 ? 1 : 0; break;
+    case type_i8: value.first.whole = (signed char)whole; break;
+    case type_i16: value.first.whole = (short)whole; break;
+    case type_i32: value.first.whole = (int)whole; break;
+    case type_u8: value.first.whole = (uchar)whole; break;
+    case type_u16: value.first.whole = (ushort)whole; break;
+    case type_u32: value.first.whole = (uint)whole; break;
+    default: value.first.whole = whole;
+  }
+  return value;
+}
+
+/// NaN gives zero.
+FUNCTION long saturate_into(Wide real, int type) {
+  const bool is_signed = type <= type_i64;
+  const int bits = (8 << (type - (is_signed ? type_i8 : type_u8))) - (is_signed ? 1 : 0);
+  const ulong highest = ~(ulong)0 >> (64 - bits);
+  const long lowest = is_signed ? -(long)highest - 1 : 0;
+  if (real != real) return 0;
+  if (real >= (Wide)highest) return (long)highest;
+  if (real <= (Wide)lowest) return lowest;
+  return is_signed ? (long)real : (long)(ulong)real;
+}
+
+FUNCTION Wide rounded_to(Wide real, int type) {
+  if (type == type_f64) return real;
+  const float single = narrow_for(real, type);
+  return type == type_f32 ? single : from_16_bits(to_16_bits(single, type), type);
+}
+
+FUNCTION Value converted(Value value, int from, int to) {
+  const long whole = value.first.whole;
+  if (from < type_f16) {
+    if (to < type_f16) return whole_value(whole, to);
+    if (part_type(to) == type_f32) return inexact_value(from == type_u64 ? (float)(ulong)whole : (float)whole, 0);
+    value = inexact_value(from == type_u64 ? (Wide)(ulong)whole : (Wide)whole, 0);
+  }
+  if (to == type_bool) return whole_value(value.first.real != 0 || value.second.real != 0, to);
+  if (to < type_f16) return whole_value(saturate_into(value.first.real, to), to);
+  return inexact_value(rounded_to(value.first.real, part_type(to)),
+                       to >= type_c64 ? rounded_to(value.second.real, part_type(to)) : 0);
+}
+
+FUNCTION Value load_value(const Arguments* given, int array, Place place) {
+  const Address data = ADDRESS_OF(given, array);
+  const int type = type_of(given, array);
+  const long offset = offset_of_element(given, array, place);
+  if (type < type_f16) return whole_value(load_whole(data, type, offset), type);
+  if (type < type_c64) return inexact_value(load_wide(data, type, offset), 0);
+  return inexact_value(load_wide(data, part_type(type), 2 * offset), load_wide(data, part_type(type), 2 * offset + 1));
+}
+
+FUNCTION void store_value(const Arguments* given, Place place, Value value, int value_type) {
+  const Address data = given->arrays[array_c];
+  const int type = type_of(given, array_c);
+  const long offset = offset_of_element(given, array_c, place);
+  value = converted(value, value_type, type);
+  if (type < type_f16) {
+    store_whole(data, type, offset, value.first.whole);
+  } else {
+    store_wide(data, part_type(type), type < type_c64 ? offset : 2 * offset, value.first.real);
+    if (type >= type_c64) store_wide(data, part_type(type), 2 * offset + 1, value.second.real);
+  }
+}
+
+FUNCTION long apply_to_wholes(int op, int type, long x, long y) {
+  const bool is_greater = type == type_u64 ? (ulong)x > (ulong)y : x > y;
+  switch (op) {
+    case op_negate: return (long)(0 - (ulong)x);
+    case op_relu: return type != type_u64 && x < 0 ? 0 : x;
+    case op_add: return (long)((ulong)x + (ulong)y);
+    case op_subtract: return (long)((ulong)x - (ulong)y);
+    case op_multiply: return (long)((ulong)x * (ulong)y);
+    case op_maximum: return is_greater ? x : y;
+    case op_greater: return is_greater ? 1 : 0;
+    case op_equal: return x == y ? 1 : 0;
+    case op_mask: return y != 0 ? x : 0;
+    default: return x;
+  }
+}
+
+FUNCTION Wide apply_to_reals(int op, Wide x, Wide y) {
+  switch (op) {
+    case op_negate: return -x;
+    case op_relu: return x < 0 ? 0 : x;
+    case op_gelu: return x / (1 + exp(WIDE(-1.5957691216057308) * (x + WIDE(0.044715) * x * x * x)));
+    case op_erf: return erf(x);
+    case op_tanh: return tanh(x);
+    case op_exp: return exp(x);
+    case op_sin: return sin(x);
+    case op_cos: return cos(x);
+    case op_add: return x + y;
+    case op_subtract: return x - y;
+    case op_multiply: return x * y;
+    case op_divide: return x / y;
+    case op_maximum: return x > y || x != x ? x : y;
+    case op_greater: return x > y ? 1 : 0;
+    case op_equal: return x == y ? 1 : 0;
+    case op_mask: return y != 0 ? x : 0;
+    default: return x;
+  }
+}
+
+/// (a + bi) / (c + di), scaled so that no square overflows.
+FUNCTION Value complex_quotient(Wide a, Wide b, Wide c, Wide d) {
+  if (d == 0) return inexact_value(a / c, b / c);
+  const Wide scale = fabs(c) > fabs(d) ? fabs(c) : fabs(d);
+  const Wide divisor = c * (c / scale) + d * (d / scale);
+  return inexact_value((a * (c / scale) + b * (d / scale)) / divisor, (b * (c / scale) - a * (d / scale)) / divisor);
+}
+
+/// exp, tanh, sin or cos of a + bi. Each takes circular functions of one part, and hyperbolic ones of the other.
+FUNCTION Value complex_function(int op, Wide a, Wide b) {
+  const bool turns_by_a = op == op_sin || op == op_cos;
+  const Wide sine = sin(turns_by_a ? a : b);
+  const Wide cosine = cos(turns_by_a ? a : b);
+  if (op == op_exp) return inexact_value(exp(a) * cosine, b == 0 ? b : exp(a) * sine);
+  const Wide odd = sinh(turns_by_a ? b : a);
+  const Wide even = cosh(turns_by_a ? b : a);
+  if (op == op_sin) return inexact_value(sine * even, cosine * odd);
+  if (op == op_cos) return inexact_value(cosine * even, -sine * odd);
+  const Wide divisor = odd * odd + cosine * cosine;
+  return inexact_value(fabs(a) > 20 ? (a > 0 ? 1 : -1) : odd * even / divisor, sine * cosine / divisor);
+}
+
+FUNCTION Value apply_to_complex(int op, Wide a, Wide b, Wide c, Wide d) {
+  switch (op) {
+    case op_negate: return inexact_value(-a, -b);
+    case op_conjugate: return inexact_value(a, -b);
+    case op_add: return inexact_value(a + c, b + d);
+    case op_subtract: return inexact_value(a - c, b - d);
+    case op_multiply: return inexact_value(a * c - b * d, a * d + b * c);
+    case op_divide: return complex_quotient(a, b, c, d);
+    case op_equal: return inexact_value(a == c && b == d ? 1 : 0, 0);
+    case op_mask: return c != 0 || d != 0 ? inexact_value(a, b) : inexact_value(0, 0);
+    default: return complex_function(op, a, b);
+  }
+}
+
+FUNCTION Value apply(int op, int type, int first_type, Value x, Value y) {
+  if (op == op_input) return x;
+  if (op == op_convert) return converted(x, first_type, type);
+  if (type < type_f16) return whole_value(apply_to_wholes(op, type, x.first.whole, y.first.whole), type);
+  const Value result = type < type_c64 ? inexact_value(apply_to_reals(op, x.first.real, y.first.real), 0)
+      : apply_to_complex(op, x.first.real, x.second.real, y.first.real, y.second.real);
+  return part_type(type) == type_f64 ? result : inexact_value((float)result.first.real, (float)result.second.real);
+}

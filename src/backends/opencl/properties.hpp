@@ -1,0 +1,28 @@
+// What a driver says of one device.
+#pragma once
+
+#include "backends/gpu/gpu_device.hpp"
+#include "backends/opencl/loader.hpp"
+
+namespace meshmul::opencl {
+
+/// The tests change these, to stand in for smaller devices.
+struct Properties {
+  cl_device_id id;
+  std::string name;    ///< the board's, if the driver knows it
+  std::string target;  ///< what programs are compiled for, such as "gfx1100"
+  std::string driver;
+  backend::Traits traits;
+  gpu::Hardware hardware;
+  int64_t max_group_size, local_bytes;
+  int64_t float_width;  ///< of a work-item's own vectors
+  bool divides_exactly;
+  /// Runs the WMMA kernel on a model of the instruction.
+  bool models_wmma = false;
+};
+
+/// The GPUs and accelerators of every driver; or if there are none, their CPU devices. Throws
+/// ValueError, saying what to install, if there are none at all.
+std::vector<Properties> find_devices();
+
+}  // namespace meshmul::opencl
