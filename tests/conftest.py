@@ -3,6 +3,7 @@ import subprocess
 from pathlib import Path
 
 import hypothesis
+import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import pytest
 
 import meshmul
@@ -19,6 +20,18 @@ hypothesis.settings.load_profile("seeded")
 
 
 meshmul.set_cpu_devices(8)
+# test_platforms.py runs tests again on each GPU platform, by setting this.
+PLATFORM = os.environ.setdefault("MESHMUL_PLATFORM", "cpu")
+
+
+def pytest_collection_modifyitems(items):
+    """A test marked with platforms runs on those alone."""
+
+    def applies(item):
+        marks = {mark.name for mark in item.iter_markers()} & {"cpu", "cuda", "opencl"}
+        return not marks or PLATFORM in marks
+
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(autouse=True)

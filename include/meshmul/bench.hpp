@@ -26,8 +26,8 @@ struct MESHMUL_API Problem {
   /// Set by `einsum`, and empty for a matrix product.
   std::string spec = {};
   Dims lhs_shape = {}, rhs_shape = {};
- /// Where it runs; without one, on the CPU.
- std::optional<Device> device = std::nullopt;
+  /// Where it runs; without one, on the CPU.
+  std::optional<Device> device = std::nullopt;
 
   /// A contraction of two operands, whose m, n, k and batch are its groups of indices.
   static Problem einsum(std::string spec, Dims lhs_shape, Dims rhs_shape);
@@ -179,8 +179,8 @@ struct MESHMUL_API Report {
   std::vector<std::pair<std::string, std::string>> versions;
   std::vector<std::string> notes;
   std::string baseline;
- /// What the rows ran on; if empty, the CPU.
- std::vector<Device> devices = {};
+  /// What the rows ran on; if empty, the CPU.
+  std::vector<Device> devices = {};
 
   /// Null if there is none.
   const Peak* peak_for(DType dtype) const;
@@ -189,8 +189,8 @@ struct MESHMUL_API Report {
   void update_peak(DType dtype, std::optional<double> given = std::nullopt);
 
   /// Such as "2 x NVIDIA H200".
- std::string hardware() const;
- bool all_right() const;
+  std::string hardware() const;
+  bool all_right() const;
   /// Tables of times, rates and ratios, and then the failures.
   std::string to_text() const;
   /// As JSON if the name ends in .json, else as CSV. Makes folders, and writes by rename.

@@ -19,8 +19,8 @@ class MESHMUL_API Device {
   std::string platform() const;
   /// The hardware's name.
   std::string device_kind() const;
- /// True of CPU devices, and of those of an OpenCL driver for the CPU.
- bool uses_host_cores() const;
+  /// True of CPU devices, and of those of an OpenCL driver for the CPU.
+  bool uses_host_cores() const;
 
   friend bool operator==(const Device&, const Device&) = default;
 

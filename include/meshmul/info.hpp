@@ -34,8 +34,8 @@ struct KernelDescription {
   bool usable = false;
   /// False if it has only been tested under emulation or on a model of its hardware.
   bool has_run_on_hardware = false;
- /// Of a library that is usable.
- std::string version = {};
+  /// Of a library that is usable.
+  std::string version = {};
 };
 
 /// The product kernels of one platform, or of all in this build; the widest instructions first.

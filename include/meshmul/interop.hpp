@@ -1,5 +1,5 @@
-// Exchanges CUDA memory with other libraries. A stream is a cudaStream_t, as a number. Each function
-// throws ValueError for a device that is not CUDA's.
+// Exchanges CUDA memory with other libraries. A stream is a cudaStream_t, as a number. Each
+// function throws ValueError for a device that is not CUDA's.
 #pragma once
 
 #include <cstdint>
@@ -24,8 +24,8 @@ struct Loan {
   std::shared_ptr<const void> owner;
 };
 
-/// The memory of an array on one device; or of an untiled copy, if it is tiled. `stream`'s later work
-/// waits for the values.
+/// The memory of an array on one device; or of an untiled copy, if it is tiled. `stream`'s later
+/// work waits for the values.
 MESHMUL_API Loan lend(const Array& array, std::optional<std::uintptr_t> stream);
 
 }  // namespace meshmul::interop

@@ -11,10 +11,10 @@ namespace meshmul::bench {
 using Progress = std::function<bool(double)>;
 
 struct ChainSettings {
-  int length = 100;             ///< products in a chain
-  int iterations = 5;           ///< chains, at least
-  double duration_seconds = 0;  ///< at least
- std::optional<Device> device = std::nullopt;  ///< without one, the CPU
+  int length = 100;                             ///< products in a chain
+  int iterations = 5;                           ///< chains, at least
+  double duration_seconds = 0;                  ///< at least
+  std::optional<Device> device = std::nullopt;  ///< without one, the CPU
   std::uint64_t seed = 42;
   Progress progress = {};
 };
@@ -74,13 +74,16 @@ struct KernelCheck {
 
 struct CheckSettings {
   std::vector<std::string> kernels = {};  ///< if empty, all that are usable
-  int cases = 60;                         ///< random ones, for each combination of types
+  /// A few small products, as for a sanitizer. Passing them is not recorded.
+  bool is_quick = false;
   std::uint64_t seed = 42;
   Progress progress = {};
 };
 
-/// Runs kernels on random contractions, against plain loops in wider precision. A GPU's outcomes are
-/// kept in the cache, since some kernels are used only once they have passed on the user's card.
-MESHMUL_API std::vector<KernelCheck> check_kernels(const Device& device, const CheckSettings& settings = {});
+/// Runs kernels on random contractions, against plain loops in wider precision. A GPU's outcomes
+/// are kept in the cache, since some kernels are used only once they have passed on the user's
+/// card.
+MESHMUL_API std::vector<KernelCheck> check_kernels(const Device& device,
+                                                   const CheckSettings& settings = {});
 
 }  // namespace meshmul::bench

@@ -79,8 +79,8 @@ def bench(
     Each size is n or (m, n, k); by default, those from 256 to 4096 that fit `budget` seconds.
     `kernels` holds names from `meshmul kernels`, and functions `f(a, b, out=c)` of NumPy arrays; a
     dict names them. `references` holds such functions too, and "numpy", "torch" or "jax", which
-    all run on the host; by default, it is NumPy on the CPU, and the vendor's library on a GPU. Ctrl-C
-    returns the rows that were finished. Print the report, or read its `rows`.
+    all run on the host; by default, it is NumPy on the CPU, and the vendor's library on a GPU.
+    Ctrl-C returns the rows that were finished. Print the report, or read its `rows`.
     """
     chosen = _listed([256, 512, 1024, 2048, 4096] if sizes is None else sizes, int)
     place = _core.devices(device)[0] if isinstance(device, str) else device

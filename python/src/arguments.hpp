@@ -11,9 +11,7 @@ class Input {
   /// A Python number becomes a weak Array.
   explicit Input(nb::handle object);
 
-  operator Operand() const {
-    return view_ ? Operand(*view_) : Operand(made_ ? *made_ : *array_);
-  }
+  operator Operand() const { return view_ ? Operand(*view_) : Operand(made_ ? *made_ : *array_); }
 
  private:
   void hold_numpy_copy(nb::handle values);

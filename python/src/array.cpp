@@ -25,15 +25,19 @@ Array put(nb::handle values, nb::handle target) {
 Array hold(nb::handle values) { return as_array(Input(values)); }
 
 void check_lendable(const Array& array, std::optional<bool> copy) {
-  if (copy == false && !array.has_view()) throw ValueError("an array that is tiled, sharded or on a GPU cannot be given to the CPU without a copy");
+  if (copy == false && !array.has_view())
+    throw ValueError(
+        "an array that is tiled, sharded or on a GPU cannot be given to the CPU without a copy");
 }
 
 nb::object to_numpy(const Array& array, nb::handle dtype, std::optional<bool> copy) {
   check_lendable(array, copy);
-  return nb::module_::import_("numpy").attr(copy.value_or(false) ? "array" : "asarray")(as_numpy(array), dtype);
+  return nb::module_::import_("numpy").attr(copy.value_or(false) ? "array" : "asarray")(
+      as_numpy(array), dtype);
 }
 
-nb::object to_dlpack(const Array& array, nb::handle stream, nb::handle max_version, nb::handle device, std::optional<bool> copy) {
+nb::object to_dlpack(const Array& array, nb::handle stream, nb::handle max_version,
+                     nb::handle device, std::optional<bool> copy) {
   const nb::tuple own = dlpack_device_of(array);
   const nb::handle wanted = device.is_none() ? nb::handle(own) : device;
   if (!wanted.equal(nb::make_tuple(1, 0))) {
@@ -41,7 +45,8 @@ nb::object to_dlpack(const Array& array, nb::handle stream, nb::handle max_versi
     return export_from_gpu(array, stream, max_version, copy);
   }
   check_lendable(array, copy);
-  const Array lent = without_gil([&] { return copy == true ? as_array(array.on_host().view()) : array.on_host(); });
+  const Array lent = without_gil(
+      [&] { return copy == true ? as_array(array.on_host().view()) : array.on_host(); });
   return export_dlpack(lent.view(), nb::cast(lent), max_version, copy != true);
 }
 
@@ -152,15 +157,13 @@ void add_array(nb::module_& module) {
           "block_until_ready",
           [](nb::handle_t<Array> self) {
             const Array& array = nb::cast<const Array&>(self);
- without_gil([&] { array.block_until_ready(); });
+            without_gil([&] { array.block_until_ready(); });
             return nb::borrow(self);
           },
           "Waits until the values exist, and returns the array.")
       .def(
           "__getitem__",
-          [](const Array& array, nb::handle index) {
-            return hold(as_numpy(array)[index]);
-          },
+          [](const Array& array, nb::handle index) { return hold(as_numpy(array)[index]); },
           "index"_a.none())
       .def("__len__", length_of)
       .def("__iter__",

@@ -37,7 +37,9 @@ nb::object capsule_of(nb::handle source, Options... options) {
 }
 
 /// PyTorch negates some tensors with a flag, which its capsules lose.
-bool is_negated(nb::handle source) { return nb::hasattr(source, "is_neg") && nb::cast<bool>(source.attr("is_neg")()); }
+bool is_negated(nb::handle source) {
+  return nb::hasattr(source, "is_neg") && nb::cast<bool>(source.attr("is_neg")());
+}
 
 template <class Tensor>
 Imported take_tensor(nb::handle capsule, bool is_on_host = true) {
@@ -64,7 +66,8 @@ nb::object lend(const ConstView& view, nb::handle owner, std::optional<int> gpu)
   const std::vector<std::size_t> shape(view.shape().begin(), view.shape().end());
   return nb::cast(nb::ndarray<nb::array_api, Options...>(
                       const_cast<void*>(view.data()), shape.size(), shape.data(), owner,
-                      view.strides().data(), to_dlpack(view.dtype()), gpu ? nb::device::cuda::value : nb::device::cpu::value, gpu.value_or(0)),
+                      view.strides().data(), to_dlpack(view.dtype()),
+                      gpu ? nb::device::cuda::value : nb::device::cpu::value, gpu.value_or(0)),
                   nb::rv_policy::reference);
 }
 
@@ -95,32 +98,44 @@ std::optional<Array> import_from_gpu(nb::handle source) {
     return std::nullopt;  // such as a sharded array, which may still give a copy on the host
   }
   const int type = nb::cast<int>(nb::int_(nb::object(place[0])));
-  if (type != nb::device::cuda::value && type != nb::device::cuda_managed::value) return std::nullopt;
+  if (type != nb::device::cuda::value && type != nb::device::cuda_managed::value)
+    return std::nullopt;
   if (is_negated(source)) return import_from_gpu(source.attr("resolve_neg")());
   for (const Device& device : devices("cuda")) {
     if (interop::ordinal_of(device) != nb::cast<int>(place[1])) continue;
     // The producer makes our stream wait for its own work.
-    const Imported imported = take_tensor<nb::ndarray<nb::ro>>(capsule_of(source, "stream"_a = interop::stream_of(device)), false);
+    const Imported imported = take_tensor<nb::ndarray<nb::ro>>(
+        capsule_of(source, "stream"_a = interop::stream_of(device)), false);
     return without_gil([&] { return interop::copy_from_device(imported.view, device); });
   }
   throw ValueError("the array is on a CUDA device that meshmul does not support");
 }
 
 nb::tuple dlpack_device_of(const Array& array) {
-  const bool is_lent = !array.is_traced() && array.sharding().mesh().size() == 1 && array.device().platform() == "cuda";
-  return is_lent ? nb::make_tuple(nb::device::cuda::value, interop::ordinal_of(array.device())) : nb::make_tuple(nb::device::cpu::value, 0);
+  const bool is_lent = !array.is_traced() && array.sharding().mesh().size() == 1 &&
+                       array.device().platform() == "cuda";
+  return is_lent ? nb::make_tuple(nb::device::cuda::value, interop::ordinal_of(array.device()))
+                 : nb::make_tuple(nb::device::cpu::value, 0);
 }
 
-nb::object export_from_gpu(const Array& array, nb::handle stream, nb::handle max_version, std::optional<bool> copy) {
-  // None means the legacy default stream, which is 1; -1 asks for no waiting; 0 could mean either default.
+nb::object export_from_gpu(const Array& array, nb::handle stream, nb::handle max_version,
+                           std::optional<bool> copy) {
+  // None means the legacy default stream, which is 1; -1 asks for no waiting; 0 could mean either
+  // default.
   const std::int64_t number = stream.is_none() ? 1 : integer_from(stream, "stream");
-  if (number == 0 || number < -1) throw ValueError("stream must be None, -1, 1, 2 or a CUDA stream, not " + std::to_string(number));
-  if (copy == false && !array.format().layout()->tiling().empty()) throw ValueError("a tiled array cannot be exported without a copy");
+  if (number == 0 || number < -1)
+    throw ValueError("stream must be None, -1, 1, 2 or a CUDA stream, not " +
+                     std::to_string(number));
+  if (copy == false && !array.format().layout()->tiling().empty())
+    throw ValueError("a tiled array cannot be exported without a copy");
   const interop::Loan loan = without_gil([&] {
-    const Array lent = copy == true ? interop::copy_from_device(interop::lend(array, std::nullopt).values, array.device()) : array;
+    const Array lent = copy == true ? interop::copy_from_device(
+                                          interop::lend(array, std::nullopt).values, array.device())
+                                    : array;
     return interop::lend(lent, number > 0 ? std::optional<std::uintptr_t>(number) : std::nullopt);
   });
-  return export_dlpack(loan.values, capsule_holding(loan.owner), max_version, copy != true, interop::ordinal_of(array.device()));
+  return export_dlpack(loan.values, capsule_holding(loan.owner), max_version, copy != true,
+                       interop::ordinal_of(array.device()));
 }
 
 }  // namespace meshmul::python

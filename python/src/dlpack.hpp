@@ -24,6 +24,7 @@ std::optional<Array> import_from_gpu(nb::handle source);
 nb::tuple dlpack_device_of(const Array& array);
 
 /// Follows DLPack's rules for the consumer's `stream`.
-nb::object export_from_gpu(const Array& array, nb::handle stream, nb::handle max_version, std::optional<bool> copy);
+nb::object export_from_gpu(const Array& array, nb::handle stream, nb::handle max_version,
+                           std::optional<bool> copy);
 
 }  // namespace meshmul::python

@@ -63,7 +63,8 @@ Report run_bench(std::vector<Problem> problems, std::optional<double> budget,
                  const nb::list& adapters, bench::Settings settings, nb::handle progress) {
   Callbacks callbacks(progress);
   std::list<PythonKernel> held;
-  std::vector<bench::Kernel> known = bench::builtin_kernels(problems.empty() ? std::nullopt : problems[0].device);
+  std::vector<bench::Kernel> known =
+      bench::builtin_kernels(problems.empty() ? std::nullopt : problems[0].device);
   Report report;
   for (const nb::handle entry : adapters) {  // name, kind, version, adapter
     PythonKernel& kernel = held.emplace_back(PythonKernel{entry[3]});
@@ -169,11 +170,19 @@ void add_tools(nb::module_& module) {
         const Dims sides = dims_from(size, "a size");
         if (sides.size() != 1 && sides.size() != 3) throw ValueError("a size is n or (m, n, k)");
         const Options options = options_from(precision, result);
-        return Problem{sides[0],          sides[sides.size() / 2],
-                       sides.back(),      batch,
-                       trans_a,           trans_b,
-                       dtype_from(dtype), options.preferred_element_type,
-                       options.precision, {}, {}, {}, device};
+        return Problem{sides[0],
+                       sides[sides.size() / 2],
+                       sides.back(),
+                       batch,
+                       trans_a,
+                       trans_b,
+                       dtype_from(dtype),
+                       options.preferred_element_type,
+                       options.precision,
+                       {},
+                       {},
+                       {},
+                       device};
       },
       "size"_a, "batch"_a, "trans_a"_a, "trans_b"_a, "dtype"_a, "precision"_a.none(),
       "result"_a.none(), "device"_a);

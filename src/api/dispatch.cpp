@@ -102,12 +102,15 @@ bool lies_as(const ConstView& view, const Layout& layout) {
 Array upload(const ConstView& values, const Format& format) {
   backend::Device& device = backend_of(format.sharding()->mesh().devices()[0]);
   if (device.traits().is_host) return ArrayState::copy_of(values, format);
-  const int64_t bytes = storage_of(*format.layout(), values.shape()).elements * itemsize(values.dtype());
+  const int64_t bytes =
+      storage_of(*format.layout(), values.shape()).elements * itemsize(values.dtype());
   const auto buffer = device.allocate(bytes);
   if (lies_as(values, *format.layout())) {
     device.upload(buffer->data(), values.data(), bytes);
   } else {
-    device.upload(buffer->data(), data_of(ArrayState::copy_of(values, Format(format.layout(), host_sharding()))), bytes);
+    device.upload(buffer->data(),
+                  data_of(ArrayState::copy_of(values, Format(format.layout(), host_sharding()))),
+                  bytes);
   }
   return ArrayState::make(shape_of(values), format, {buffer}, false);
 }
@@ -197,8 +200,11 @@ Arrays run_traced(const Traced& traced, const Arrays& arguments) {
 }
 
 Device home_of(Operand operand) {
-  const ArrayState* array = operand.array() != nullptr ? &ArrayState::of(*operand.array()) : nullptr;
-  return array == nullptr || array->trace || array->is_committed || array->is_on_host ? host_device() : array->format.sharding()->mesh().devices()[0];
+  const ArrayState* array =
+      operand.array() != nullptr ? &ArrayState::of(*operand.array()) : nullptr;
+  return array == nullptr || array->trace || array->is_committed || array->is_on_host
+             ? host_device()
+             : array->format.sharding()->mesh().devices()[0];
 }
 
 bool is_tracing() { return innermost != nullptr; }
@@ -212,7 +218,9 @@ bool conforms(Operand operand, const compile::Port& port) {
   if (!port.is_used) return true;
   const Layout& layout = *port.format.layout();
   if (const ConstView* view = operand.view()) {
-    return !port.is_shared && port.format.sharding()->mesh().devices() == host_sharding().mesh().devices() && lies_as(*view, layout);
+    return !port.is_shared &&
+           port.format.sharding()->mesh().devices() == host_sharding().mesh().devices() &&
+           lies_as(*view, layout);
   }
   const Format& format = ArrayState::of(*operand.array()).format;
   return *format.layout() == layout &&

@@ -21,7 +21,8 @@ std::uintptr_t stream_of(const Device& device) { return streams_of(device).own()
 Array copy_from_device(const ConstView& values, const Device& device) {
   streams_of(device);
   const Layout layout = dense_layout_of(values).value_or(Layout::row_major(values.ndim()));
-  return ArrayState::copy_of(values, Format(layout, SingleDeviceSharding(device))).block_until_ready();
+  return ArrayState::copy_of(values, Format(layout, SingleDeviceSharding(device)))
+      .block_until_ready();
 }
 
 Loan lend(const Array& array, std::optional<std::uintptr_t> stream) {
@@ -37,7 +38,8 @@ Loan lend(const Array& array, std::optional<std::uintptr_t> stream) {
       return;  // the context is lost, and nothing runs in it
     }
   };
-  return {{buffer->data(), array.dtype(), array.shape(), strides_of(layout, array.shape())}, {buffer->data(), give_back}};
+  return {{buffer->data(), array.dtype(), array.shape(), strides_of(layout, array.shape())},
+          {buffer->data(), give_back}};
 }
 
 }  // namespace meshmul::interop

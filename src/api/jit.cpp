@@ -153,9 +153,11 @@ ShapeDtypeStruct::ShapeDtypeStruct(const Array& array)
     : shape_(array.shape()),
       dtype_(array.dtype()),
       format_(array.committed() ? array.format() : Format()),
-      is_weak_(array.is_weak()), home_(home_of(array)) {}
+      is_weak_(array.is_weak()),
+      home_(home_of(array)) {}
 
-ShapeDtypeStruct::ShapeDtypeStruct(const ConstView& view) : shape_(view.shape()), dtype_(view.dtype()), home_(host_device()) {}
+ShapeDtypeStruct::ShapeDtypeStruct(const ConstView& view)
+    : shape_(view.shape()), dtype_(view.dtype()), home_(host_device()) {}
 
 Arrays Compiled::operator()(const Operands& arguments) const { return state_->call(arguments); }
 
@@ -208,9 +210,10 @@ std::pair<Arrays, std::int64_t> Jitted::call(std::span<const Operand> arguments)
     if (array != nullptr && array->trace)
       return state_->inline_call(arguments);  // which reports the escape
     const bool is_committed = array != nullptr && array->is_committed;
- const bool is_on_gpu = array != nullptr && !is_committed && !array->is_on_host;
+    const bool is_on_gpu = array != nullptr && !is_committed && !array->is_on_host;
     key.push_back(static_cast<int>(array != nullptr ? array->shape.dtype : argument.view()->dtype())
-                      << 3 | (is_on_gpu ? 4 : 0) | (is_weak(argument) ? 2 : 0) | (is_committed ? 1 : 0));
+                      << 3 |
+                  (is_on_gpu ? 4 : 0) | (is_weak(argument) ? 2 : 0) | (is_committed ? 1 : 0));
     append(key, array != nullptr ? array->shape.dims : argument.view()->shape());
     if (is_committed) append(key, array->format);
     if (is_on_gpu) append(key, Format(home_of(argument)));
@@ -242,8 +245,12 @@ Lowered Jitted::lower(const std::vector<ShapeDtypeStruct>& arguments) const {
   for (const Array& capture : traced.captures) {
     if (home == host_device()) home = home_of(capture);
   }
-  const auto is_nowhere = [](const ShapeDtypeStruct& argument) { return !argument.home_ && !argument.format().sharding(); };
-  if (home == host_device() && options.backend.empty() && std::any_of(arguments.begin(), arguments.end(), is_nowhere)) home = devices()[0];
+  const auto is_nowhere = [](const ShapeDtypeStruct& argument) {
+    return !argument.home_ && !argument.format().sharding();
+  };
+  if (home == host_device() && options.backend.empty() &&
+      std::any_of(arguments.begin(), arguments.end(), is_nowhere))
+    home = devices()[0];
 
   compile::Request request = {
       .graph = extract(graph, graph.parameters, graph.outputs),

@@ -35,8 +35,7 @@ Array place(std::string_view operation, Operand values, const Format& target) {
 
 }  // namespace
 
-Array::Array(const Dims& shape, const ConstView& values)
-    : Array(as_array(values).reshape(shape)) {}
+Array::Array(const Dims& shape, const ConstView& values) : Array(as_array(values).reshape(shape)) {}
 
 Array Array::weak(const ConstView& number) {
   const Array array = ArrayState::copy_of(number, on_the_host(0), true);
@@ -60,12 +59,15 @@ void Array::copy_to(const View& out) const {
 }
 
 Array as_array(Operand values) {
-  return values.array() != nullptr ? *values.array() : ArrayState::copy_of(*values.view(), on_the_host(values.view()->ndim()));
+  return values.array() != nullptr
+             ? *values.array()
+             : ArrayState::copy_of(*values.view(), on_the_host(values.view()->ndim()));
 }
 
 Array device_put(Operand values, const Format& target) {
   if (!target.sharding() && !target.is_auto() && !is_tracing() && values.view() != nullptr)
-    return convert_to(values, Format(Layout::row_major(values.view()->ndim()), SingleDeviceSharding(devices()[0])));
+    return convert_to(values, Format(Layout::row_major(values.view()->ndim()),
+                                     SingleDeviceSharding(devices()[0])));
   return place("device_put", values, target);
 }
 
@@ -132,7 +134,10 @@ Mesh make_mesh(const Dims& shape, const std::vector<std::string>& axis_names,
   if (count > static_cast<double>(available.size())) {
     throw ValueError(
         concat("a mesh of shape ", shape, " needs ", whole(count), " devices, but there are ",
-               available.size(), available[0].platform() == "cpu" ? "; for more CPU devices, call set_cpu_devices or set MESHMUL_CPU_DEVICES" : ""));
+               available.size(),
+               available[0].platform() == "cpu"
+                   ? "; for more CPU devices, call set_cpu_devices or set MESHMUL_CPU_DEVICES"
+                   : ""));
   }
   available.erase(available.begin() + checked_size(shape), available.end());
   return {std::move(available), shape, axis_names};

@@ -68,10 +68,14 @@ struct GpuPlatform {
 
   const Found& found() const {
     return lazy.get([&]() -> Found {
-      if (open == nullptr) return {{}, concat("this build lacks it; install ", needs, ", and build again")};
+      if (open == nullptr)
+        return {{}, concat("this build lacks it; install ", needs, ", and build again")};
       try {
         Found opened;
-        for (auto& backend : open()) opened.devices.push_back((new DeviceState{static_cast<int>(opened.devices.size()), std::move(backend)})->handle());
+        for (auto& backend : open())
+          opened.devices.push_back(
+              (new DeviceState{static_cast<int>(opened.devices.size()), std::move(backend)})
+                  ->handle());
         return opened;
       } catch (const Error& error) {
         return {{}, error.what()};
@@ -84,14 +88,14 @@ struct GpuPlatform {
 std::span<const GpuPlatform> gpu_platforms() {
   static const auto* const all = new GpuPlatform[]{{"cuda", "the CUDA toolkit",
 #if MESHMUL_HAS_CUDA
-       cuda::open_devices, cuda::methods
+                                                    cuda::open_devices, cuda::methods
 #endif
-      },
-      {"opencl", "OpenCL's headers (opencl-headers)",
+                                                   },
+                                                   {"opencl", "OpenCL's headers (opencl-headers)",
 #if MESHMUL_HAS_OPENCL
-       opencl::open_devices, opencl::methods
+                                                    opencl::open_devices, opencl::methods
 #endif
-      }};
+                                                   }};
   return {all, 2};
 }
 
@@ -100,7 +104,9 @@ const GpuPlatform* find_platform(std::string_view name, const char* source = "")
   for (const GpuPlatform& platform : gpu_platforms()) {
     if (platform.name == name) return &platform;
   }
-  if (name != "cpu") throw ValueError(concat(source, "there is no platform ", in_quotes(name), "; there are 'cpu', 'cuda' and 'opencl'"));
+  if (name != "cpu")
+    throw ValueError(concat(source, "there is no platform ", in_quotes(name),
+                            "; there are 'cpu', 'cuda' and 'opencl'"));
   return nullptr;
 }
 
@@ -113,10 +119,13 @@ const GpuPlatform* best_platform() {
 }
 
 /// Replaces each kernel that one of the devices can run with that device's account of it.
-void add_kernels(std::vector<KernelDescription>& all, std::vector<KernelDescription> built, const std::vector<Device>& devices) {
+void add_kernels(std::vector<KernelDescription>& all, std::vector<KernelDescription> built,
+                 const std::vector<Device>& devices) {
   for (const Device& device : devices) {
     for (const KernelDescription& usable : backend_of(device).kernels())
-      std::replace_if(built.begin(), built.end(), [&](const KernelDescription& kernel) { return kernel.name == usable.name; }, usable);
+      std::replace_if(
+          built.begin(), built.end(),
+          [&](const KernelDescription& kernel) { return kernel.name == usable.name; }, usable);
   }
   all.insert(all.end(), built.begin(), built.end());
 }
@@ -134,8 +143,11 @@ std::vector<Device> devices(std::string_view platform) {
   const char* preferred = platform.empty() ? std::getenv("MESHMUL_PLATFORM") : nullptr;
   if (preferred != nullptr) platform = preferred;
   const char* source = preferred != nullptr ? "MESHMUL_PLATFORM: " : "";
-  if (const GpuPlatform* gpus = platform.empty() ? best_platform() : find_platform(platform, source)) {
-    if (gpus->found().devices.empty()) throw ValueError(concat(source, "the platform '", gpus->name, "' has no devices: ", gpus->found().absence));
+  if (const GpuPlatform* gpus =
+          platform.empty() ? best_platform() : find_platform(platform, source)) {
+    if (gpus->found().devices.empty())
+      throw ValueError(concat(source, "the platform '", gpus->name,
+                              "' has no devices: ", gpus->found().absence));
     return gpus->found().devices;
   }
   std::vector<Device> listed;
@@ -169,7 +181,8 @@ CpuInfo cpu_info() {
 std::vector<KernelDescription> kernels(std::string_view platform) {
   const GpuPlatform* chosen = platform.empty() ? nullptr : find_platform(platform);
   std::vector<KernelDescription> all;
-  if (chosen == nullptr) add_kernels(all, cpu::describe_kernels(cpu::built_sets()), {host_device()});
+  if (chosen == nullptr)
+    add_kernels(all, cpu::describe_kernels(cpu::built_sets()), {host_device()});
   for (const GpuPlatform& gpus : gpu_platforms()) {
     if (gpus.methods == nullptr || (!platform.empty() && chosen != &gpus)) continue;
     std::vector<KernelDescription> built;
@@ -181,7 +194,8 @@ std::vector<KernelDescription> kernels(std::string_view platform) {
 
 std::vector<PlatformInfo> platforms() {
   std::vector<PlatformInfo> all = {{"cpu", ""}};
-  for (const GpuPlatform& platform : gpu_platforms()) all.push_back({platform.name, platform.found().absence});
+  for (const GpuPlatform& platform : gpu_platforms())
+    all.push_back({platform.name, platform.found().absence});
   return all;
 }
 

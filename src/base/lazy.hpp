@@ -6,8 +6,8 @@
 
 namespace meshmul {
 
-/// A value that is made when it is first asked for, by whichever thread that is. If making it throws,
-/// the next call tries again.
+/// A value that is made when it is first asked for, by whichever thread that is. If making it
+/// throws, the next call tries again.
 template <class Value>
 class Lazy {
  public:

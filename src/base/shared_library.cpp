@@ -12,7 +12,8 @@ namespace meshmul {
 SharedLibrary::SharedLibrary(const char* variable, const std::vector<std::string>& files) {
   const char* chosen = std::getenv(variable);
   const bool is_chosen = chosen != nullptr && *chosen != 0;
-  if (is_chosen && std::string_view(chosen) == "none") throw ValueError(concat(variable, " is 'none'"));
+  if (is_chosen && std::string_view(chosen) == "none")
+    throw ValueError(concat(variable, " is 'none'"));
   std::string first_fault;
   for (const std::string& file : is_chosen ? std::vector<std::string>{chosen} : files) {
     file_ = file;
@@ -25,7 +26,8 @@ SharedLibrary::SharedLibrary(const char* variable, const std::vector<std::string
 
 void* SharedLibrary::address_of(const char* name) const {
   void* address = dlsym(handle_, name);
-  if (address == nullptr) throw ValueError(concat(file_, " lacks ", name, ", so it may be too old"));
+  if (address == nullptr)
+    throw ValueError(concat(file_, " lacks ", name, ", so it may be too old"));
   return address;
 }
 

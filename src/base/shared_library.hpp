@@ -26,7 +26,8 @@ class SharedLibrary {
 #define MESHMUL_QUOTE(name) #name
 
 /// A member with the type and name of a function from a header, found in the member `library`.
-#define MESHMUL_IMPORT(name) \
-  decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.address_of(MESHMUL_SYMBOL(name)))  // NOLINT(*-macro-parentheses)
+#define MESHMUL_IMPORT(name)                                    \
+  decltype(&::name) name = reinterpret_cast<decltype(&::name)>( \
+      library.address_of(MESHMUL_SYMBOL(name)))  // NOLINT(*-macro-parentheses)
 
 }  // namespace meshmul

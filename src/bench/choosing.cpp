@@ -78,9 +78,12 @@ std::vector<Kernel> choose_kernels(const std::vector<Kernel>& known,
 
 double estimate_seconds(const Problem& problem) {
   const backend::Traits traits = backend_of(device_of(problem)).traits();
-  if (traits.uses_host_cores) return problem.flops() / ((traits.is_host ? 0.7 : 0.3) * measure_cpu_peak(problem.dtype, 0));
+  if (traits.uses_host_cores)
+    return problem.flops() / ((traits.is_host ? 0.7 : 0.3) * measure_cpu_peak(problem.dtype, 0));
   constexpr double launch_seconds = 5e-6;
-  return launch_seconds + problem.flops() / (0.5 * tabled_peak(device_of(problem).device_kind(), problem.dtype).value_or(1e12));
+  return launch_seconds +
+         problem.flops() /
+             (0.5 * tabled_peak(device_of(problem).device_kind(), problem.dtype).value_or(1e12));
 }
 
 std::vector<std::string> keep_within(std::vector<Problem>& problems, double calls,

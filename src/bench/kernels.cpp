@@ -98,16 +98,21 @@ std::function<void()> prepare_table_entry(const std::string& name, const Problem
 class DeviceTrial final : public Trial {
  public:
   /// Keeps the quickest of the kernels.
-  DeviceTrial(Data& data, std::vector<std::unique_ptr<backend::Kernel>> kernels) : arrays_(data, true) {
+  DeviceTrial(Data& data, std::vector<std::unique_ptr<backend::Kernel>> kernels)
+      : arrays_(data, true) {
     std::vector<double> seconds(kernels.size(), INFINITY);
     for (size_t i = 0; kernels.size() > 1 && i < 3 * kernels.size(); ++i)
-      seconds[i % kernels.size()] = std::min(seconds[i % kernels.size()], time_of(*kernels[i % kernels.size()], 3));
-    kernel_ = std::move(kernels[std::min_element(seconds.begin(), seconds.end()) - seconds.begin()]);
+      seconds[i % kernels.size()] =
+          std::min(seconds[i % kernels.size()], time_of(*kernels[i % kernels.size()], 3));
+    kernel_ =
+        std::move(kernels[std::min_element(seconds.begin(), seconds.end()) - seconds.begin()]);
   }
 
   double checked_call() override {
     double seconds = 0;
-    arrays_.check([&] { seconds = measure::seconds_on(arrays_.device(), [&] { kernel_->launch(arrays_.first()); }); });
+    arrays_.check([&] {
+      seconds = measure::seconds_on(arrays_.device(), [&] { kernel_->launch(arrays_.first()); });
+    });
     return seconds;
   }
 
@@ -131,10 +136,12 @@ std::unique_ptr<Trial> start_on_device(const Kernel& names, Data& data) {
   std::vector<std::unique_ptr<backend::Kernel>> kernels;
   if (names.name == "meshmul") kernels.push_back(tune::prepare(device, contraction));
   for (const backend::Config& config : device.candidates(contraction)) {
-    if (config.kernel == names.name && (kernels.empty() || names.kind == "reference")) kernels.push_back(device.prepare(contraction, config));
+    if (config.kernel == names.name && (kernels.empty() || names.kind == "reference"))
+      kernels.push_back(device.prepare(contraction, config));
   }
   try {
-    if (kernels.empty()) kernels.push_back(device.prepare(contraction, {names.name, {}}));  // a rival is no candidate
+    if (kernels.empty())
+      kernels.push_back(device.prepare(contraction, {names.name, {}}));  // a rival is no candidate
   } catch (const ValueError&) {
     return nullptr;
   }
@@ -143,7 +150,9 @@ std::unique_ptr<Trial> start_on_device(const Kernel& names, Data& data) {
 
 std::vector<Kernel> device_kernels(const backend::Device& device) {
   std::vector<Kernel> all = {{"meshmul", "meshmul", "meshmul", {}}};
-  for (const KernelDescription& entry : device.kernels()) all.push_back({entry.name, entry.group, entry.group == "reference" ? "reference" : "meshmul", {}});
+  for (const KernelDescription& entry : device.kernels())
+    all.push_back(
+        {entry.name, entry.group, entry.group == "reference" ? "reference" : "meshmul", {}});
   for (Kernel& kernel : all) kernel.start = std::bind_front(start_on_device, kernel);
   return all;
 }
@@ -163,7 +172,7 @@ Kernel local_kernel(std::string name, std::string group, std::string kind, Prepa
 }
 
 std::vector<Kernel> builtin_kernels(const std::optional<Device>& device) {
- if (device && !backend_of(*device).traits().is_host) return device_kernels(backend_of(*device));
+  if (device && !backend_of(*device).traits().is_host) return device_kernels(backend_of(*device));
   std::vector<Kernel> all = {local_kernel("meshmul", "meshmul", "meshmul", prepare_public_call)};
   for (const KernelDescription& entry : backend_of(host_device()).kernels()) {
     all.push_back(local_kernel(entry.name, "autokernel", "meshmul",

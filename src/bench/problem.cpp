@@ -111,9 +111,14 @@ void check_fits(const Problem& problem, int copies) {
                              " GiB of memory, and ", available / 0x1p30, " GiB are free"));
   }
   const backend::Traits traits = backend_of(device_of(problem)).traits();
-  const double largest = std::max({problem.m * 1.0 * problem.k * itemsize(problem.dtype), problem.k * 1.0 * problem.n * itemsize(problem.dtype), problem.m * 1.0 * problem.n * itemsize(problem.result())}) * static_cast<double>(problem.batch);
-  if (!traits.is_host && (problem.bytes() > static_cast<double>(traits.memory_bytes) || largest > static_cast<double>(traits.max_buffer_bytes)))
-    throw MemoryError(concat("the size ", problem.label(), " needs ", problem.bytes() / 0x1p30, " GiB, which ", device_of(problem), " cannot allocate"));
+  const double largest = std::max({problem.m * 1.0 * problem.k * itemsize(problem.dtype),
+                                   problem.k * 1.0 * problem.n * itemsize(problem.dtype),
+                                   problem.m * 1.0 * problem.n * itemsize(problem.result())}) *
+                         static_cast<double>(problem.batch);
+  if (!traits.is_host && (problem.bytes() > static_cast<double>(traits.memory_bytes) ||
+                          largest > static_cast<double>(traits.max_buffer_bytes)))
+    throw MemoryError(concat("the size ", problem.label(), " needs ", problem.bytes() / 0x1p30,
+                             " GiB, which ", device_of(problem), " cannot allocate"));
   geometry_of(problem);
 }
 
@@ -167,7 +172,8 @@ std::optional<std::string> Data::check_result() {
 
 Device device_of(const Problem& problem) { return problem.device.value_or(host_device()); }
 
-Placed::Placed(Data& data, bool rotates) : data_(data), device_(backend_of(device_of(data.problem()))) {
+Placed::Placed(Data& data, bool rotates)
+    : data_(data), device_(backend_of(device_of(data.problem()))) {
   const Arrays& arrays = data.arrays();
   const backend::Traits traits = device_.traits();
   const auto place = [&](const ConstView& view) {
@@ -179,7 +185,9 @@ Placed::Placed(Data& data, bool rotates) : data_(data), device_(backend_of(devic
   constexpr size_t max_copies = 1024;
   do {
     copies_.push_back({place(arrays.lhs), place(arrays.rhs), place(arrays.out)});
-  } while (rotates && !traits.uses_host_cores && copies_.size() < max_copies && static_cast<double>(copies_.size()) * data.problem().bytes() < 2.0 * static_cast<double>(traits.cache_bytes));
+  } while (rotates && !traits.uses_host_cores && copies_.size() < max_copies &&
+           static_cast<double>(copies_.size()) * data.problem().bytes() <
+               2.0 * static_cast<double>(traits.cache_bytes));
 }
 
 void Placed::check(const std::function<void()>& call) {

@@ -87,7 +87,8 @@ void Report::update_peak(DType dtype, std::optional<double> given) {
   if (!given && !devices.empty() && !devices[0].uses_host_cores()) {
     given = 0;
     source = "from the maker's figures";
-    for (const Device& device : devices) *given += tabled_peak(device.device_kind(), dtype).value_or(NAN);
+    for (const Device& device : devices)
+      *given += tabled_peak(device.device_kind(), dtype).value_or(NAN);
     if (std::isnan(*given)) return;
   }
   if (is_new) peaks.push_back({dtype, given.value_or(0), source});
@@ -100,7 +101,8 @@ void Report::update_peak(DType dtype, std::optional<double> given) {
 
 std::string Report::hardware() const {
   const std::string count = devices.size() > 1 ? concat(devices.size(), " x ") : "";
-  if (devices.empty() || devices[0].platform() == "cpu") return concat(count, cpu_info().name, ", ", get_num_threads(), " threads");
+  if (devices.empty() || devices[0].platform() == "cpu")
+    return concat(count, cpu_info().name, ", ", get_num_threads(), " threads");
   return concat(count, devices[0].device_kind(), " (", devices[0].platform(), ")");
 }
 
@@ -111,11 +113,12 @@ bool Report::all_right() const {
 
 std::string Report::to_text() const {
   std::string text = hardware() + '\n';
- const bool is_cpu = devices.empty() || devices[0].platform() == "cpu";
+  const bool is_cpu = devices.empty() || devices[0].platform() == "cpu";
   for (const Peak& peak : peaks)
     text += concat(peak.dtype, " peak: ", significant(peak.flops_per_second / 1e12), " TFLOPS, ",
                    peak.source, '\n');
-  std::vector<Cells> libraries = {{"meshmul", concat(version(), is_cpu ? ", kernel: " + cpu_info().isa : "")}};
+  std::vector<Cells> libraries = {
+      {"meshmul", concat(version(), is_cpu ? ", kernel: " + cpu_info().isa : "")}};
   for (const auto& [name, description] : versions) libraries.push_back({name, description});
   text += format_table(libraries, 2);
   for (const std::string& note : notes) text += note + '\n';
@@ -132,7 +135,8 @@ std::string Report::to_text() const {
   bool is_above_peak = false;
   text += "\nTFLOPS, and share of the peak\n" + tables.table(all, [&](const Row& row) {
     // Tensor cores are not held to the peak of f32.
-    const bool is_apart = !is_cpu && (row.problem.precision == Precision::tf32 || row.problem.precision == Precision::emulated);
+    const bool is_apart = !is_cpu && (row.problem.precision == Precision::tf32 ||
+                                      row.problem.precision == Precision::emulated);
     const Peak* peak = is_apart ? nullptr : peak_for(row.problem.dtype);
     const double share = peak != nullptr ? row.flops_per_second() / peak->flops_per_second : 0;
     is_above_peak = is_above_peak || share > 1;

@@ -45,11 +45,15 @@ std::string json_text(std::string_view text) {
 double measure_bandwidth(const Device& device) {
   constexpr int64_t row = 4096;
   const backend::Traits traits = backend_of(device).traits();
-  const int64_t bytes = std::min(std::clamp<int64_t>(4 * (traits.uses_host_cores ? cpu_info().l3 : traits.cache_bytes), 64 << 20, 512 << 20), traits.max_buffer_bytes);
+  const int64_t bytes = std::min(
+      std::clamp<int64_t>(4 * (traits.uses_host_cores ? cpu_info().l3 : traits.cache_bytes),
+                          64 << 20, 512 << 20),
+      traits.max_buffer_bytes);
   const Array values = device_put(ones({bytes / row / 4, row}), device);
   double seconds = INFINITY;
   for (int i = 0; i < 4; ++i)
-    seconds = std::min(seconds, measure::seconds_on(backend_of(device), [&] { einsum("ij->i", {values}); }));
+    seconds = std::min(seconds,
+                       measure::seconds_on(backend_of(device), [&] { einsum("ij->i", {values}); }));
   return 4 * static_cast<double>(values.size()) / seconds;
 }
 
@@ -81,8 +85,7 @@ std::vector<Field> fields_of(const Row& row, const Peak* peak, double bandwidth)
           text("einsum", problem.spec),
           text("dtype", name(problem.dtype)),
           text("result_dtype", name(problem.result())),
-          text("precision",
-               name(problem.precision)),
+          text("precision", name(problem.precision)),
           real("flops_per_byte", problem.flops() / problem.bytes()),
           real("ratio", ratio.value),
           real("ratio_low", ratio.low),
@@ -90,7 +93,9 @@ std::vector<Field> fields_of(const Row& row, const Peak* peak, double bandwidth)
           real("peak_tflops", peak != nullptr ? peak->flops_per_second / 1e12 : NAN),
           real("memory_gb_per_s", bandwidth / 1e9),
           text("failure", row.failure.value_or("")),
-          count("format_version", format_version), text("platform", device_of(problem).platform()), text("device_kind", device_of(problem).device_kind())};
+          count("format_version", format_version),
+          text("platform", device_of(problem).platform()),
+          text("device_kind", device_of(problem).device_kind())};
 }
 
 std::string to_csv(const Report& report, double bandwidth) {

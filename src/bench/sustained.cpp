@@ -17,8 +17,6 @@ View writable(const ConstView& view) {
   return {const_cast<void*>(view.data()), view.dtype(), view.shape()};
 }
 
-
-
 /// A cosine transform, with its rows shuffled and random signs, or phases, on its columns.
 void make_orthogonal(const View& matrix, std::uint64_t seed) {
   const int64_t n = matrix.shape()[0];
@@ -48,7 +46,12 @@ void make_orthogonal(const View& matrix, std::uint64_t seed) {
 Row run_chains(std::int64_t size, DType dtype, const ChainSettings& settings) {
   if (settings.length < 1 || settings.iterations < 1)
     throw ValueError("a chain's length and the iterations must be at least 1");
-  const Problem problem = {.m = size, .n = size, .k = size, .dtype = dtype, .result_dtype = dtype, .device = settings.device};
+  const Problem problem = {.m = size,
+                           .n = size,
+                           .k = size,
+                           .dtype = dtype,
+                           .result_dtype = dtype,
+                           .device = settings.device};
   check_fits(problem, 2);
   Row row = {"meshmul", "chain", "meshmul", problem};
   Data data(problem, settings.seed);
@@ -62,13 +65,13 @@ Row run_chains(std::int64_t size, DType dtype, const ChainSettings& settings) {
   // checked.
   void* const buffers[] = {placed.first().c, const_cast<void*>(placed.first().b)};
   // Products between readings of the clock.
- const int batch = size < 256 || !placed.device().traits().uses_host_cores ? settings.length : 1;
+  const int batch = size < 256 || !placed.device().traits().uses_host_cores ? settings.length : 1;
   std::optional<Array> answer;
   double total = 0;
   while (std::ssize(row.samples) < settings.iterations || total < settings.duration_seconds) {
     data.spoil_result();
     placed.send(buffers[0], arrays.out);
- placed.send(buffers[settings.length % 2], start.view());
+    placed.send(buffers[settings.length % 2], start.view());
     double seconds = 0;
     for (int left = settings.length; left > 0;) {
       const double done = (static_cast<double>(row.samples.size()) + 1 -
@@ -112,7 +115,7 @@ Row run_sharded_batch(const std::vector<Device>& devices, const BatchSettings& s
              "meshmul",
              {.m = size, .n = size, .k = size, .batch = settings.batch, .dtype = settings.dtype}};
   check_fits(row.problem, 3);
- row.problem.device = devices.at(0);
+  row.problem.device = devices.at(0);
   // With one B, the batch is one tall product, and is checked as that.
   Data data({.m = settings.batch * size, .n = size, .k = size, .dtype = settings.dtype},
             settings.seed);

@@ -1,7 +1,6 @@
 // The tuner and the conformance suite, on benchmark problems and public devices.
 #include "meshmul/tools.hpp"
 
-
 #include "base/text.hpp"
 #include "base/warnings.hpp"
 #include "bench/problem.hpp"
@@ -21,7 +20,8 @@ std::optional<Tuned> tune(const Problem& problem, const TuneSettings& settings) 
   Placed arrays(data);
   backend::Device& device = arrays.device();
   const Contraction contraction = geometry_of(problem).contraction;
-  const tune::Finding finding = tune::search({device, contraction, arrays.first(), std::bind_front(&Placed::check, &arrays),
+  const tune::Finding finding = tune::search(
+      {device, contraction, arrays.first(), std::bind_front(&Placed::check, &arrays),
        settings.budget_seconds,
        [&](const std::string& line) { return settings.log ? settings.log(line) : void(); },
        [&](double share) { return !settings.progress || settings.progress(share); }});
@@ -49,14 +49,26 @@ std::optional<Tuned> tune(const Problem& problem, const TuneSettings& settings) 
 std::vector<KernelCheck> check_kernels(const Device& device, const CheckSettings& settings) {
   if (!settings.kernels.empty()) choose_kernels(builtin_kernels(device), settings.kernels, {});
   bool is_complete = true;
-  const auto outcomes = conformance::run_suite(backend_of(device), {.cases_per_type = settings.cases, .seed = settings.seed,
-       .is_wanted = [&](const std::string& name) { return settings.kernels.empty() || std::count(settings.kernels.begin(), settings.kernels.end(), name) > 0; },
-       .progress = [&](double share) { return is_complete = !settings.progress || settings.progress(share); }});
+  const auto outcomes = conformance::run_suite(
+      backend_of(device),
+      {.cases_per_type = settings.is_quick ? 3 : 60,
+       .seed = settings.seed,
+       .fills_gpus = !settings.is_quick,
+       .is_wanted =
+           [&](const std::string& name) {
+             return settings.kernels.empty() ||
+                    std::count(settings.kernels.begin(), settings.kernels.end(), name) > 0;
+           },
+       .progress =
+           [&](double share) {
+             return is_complete = !settings.progress || settings.progress(share);
+           }});
   std::vector<KernelCheck> checks;
   for (const auto& [name, outcome] : outcomes) {
     checks.push_back({name, outcome.runs, outcome.failure});
     try {
-      if (is_complete || outcome.failure) backend_of(device).note_check(name, !outcome.failure);
+      if (name != "empty" && ((is_complete && !settings.is_quick) || outcome.failure))
+        backend_of(device).note_check(name, !outcome.failure);
     } catch (const ValueError& error) {
       warn(concat("the check of ", name, " could not be recorded: ", error.what()));
     }

@@ -26,10 +26,12 @@ void run_bench(BenchArguments arguments) {
   bench::Report report;
   const Device device = chosen_devices()[0];
   std::vector<bench::Kernel> known = bench::builtin_kernels(device);
-  if (arguments.skips_references) std::erase_if(known, [](const bench::Kernel& kernel) { return kernel.kind == "reference"; });
+  if (arguments.skips_references)
+    std::erase_if(known, [](const bench::Kernel& kernel) { return kernel.kind == "reference"; });
   if (device.platform() == "cpu") known.push_back(own_blas());
   std::vector<Library> libraries = start_custom_libraries(arguments.libraries);
-  if (!arguments.skips_references) std::ranges::move(start_rivals(arguments.rivals), std::back_inserter(libraries));
+  if (!arguments.skips_references)
+    std::ranges::move(start_rivals(arguments.rivals), std::back_inserter(libraries));
   for (Library& library : libraries) {
     report.versions.emplace_back(library.kernel.name,
                                  library.identity.version + ", kernel: " + library.identity.kernel);
@@ -80,7 +82,8 @@ void add_bench(CLI::App& app) {
       ->delimiter(',');
   command
       .add_option("--groups", arguments->groups,
-                  "Whole groups to race: meshmul, cblas, autokernel, custom; and on GPUs, those in `meshmul kernels`")
+                  "Whole groups to race: meshmul, cblas, autokernel, custom; and on GPUs, those in "
+                  "`meshmul kernels`")
       ->delimiter(',');
   command.add_option("--library", arguments->libraries,
                      "Your own kernel in a shared library, as NAME=PATH");

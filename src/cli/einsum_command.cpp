@@ -23,14 +23,15 @@ void run_einsum(const EinsumArguments& arguments) {
   std::vector<NpyArray> arrays;
   for (const std::string& path : arguments.inputs) arrays.push_back(read_npy(path));
   std::vector<Operand> operands;
- Arrays placed;
- placed.reserve(arrays.size());
+  Arrays placed;
+  placed.reserve(arrays.size());
   std::string listing;
   for (const NpyArray& array : arrays) {
     listing += concat("\n  operand ", operands.size(), " is ", arguments.inputs[operands.size()],
                       ": ", array.view.dtype(), array.view.shape());
     const bool stays = named_platform().empty() || named_platform() == "cpu";
-    operands.push_back(stays ? Operand(array.view) : placed.emplace_back(device_put(array.view, chosen_devices()[0])));
+    operands.push_back(stays ? Operand(array.view)
+                             : placed.emplace_back(device_put(array.view, chosen_devices()[0])));
   }
   const Array result = [&] {
     try {
@@ -54,7 +55,8 @@ void add_einsum(CLI::App& app) {
   command.add_option("-o,--output", arguments->output, "The .npy file to write")->required();
   command.add_option("--dtype", arguments->dtype,
                      "The result's type (default: the operands' promotion)");
-  command.add_option("--precision", arguments->precision, "default, high, highest, tf32 or emulated");
+  command.add_option("--precision", arguments->precision,
+                     "default, high, highest, tf32 or emulated");
   add_device_options(command);
   command.callback([arguments] { run_einsum(*arguments); });
 }

@@ -17,7 +17,9 @@ std::string& named_platform() {
 std::vector<Device> chosen_devices() { return devices(named_platform()); }
 
 void add_device_options(CLI::App& command) {
-  command.add_option_function<std::string>("--device", [](const std::string& platform) { named_platform() = devices(platform)[0].platform(); },
+  command.add_option_function<std::string>(
+      "--device",
+      [](const std::string& platform) { named_platform() = devices(platform)[0].platform(); },
       "The platform to run on: cpu, cuda or opencl");
   command.add_option_function<int>("--threads", set_num_threads,
                                    "CPU threads (default: all that this process may use)");

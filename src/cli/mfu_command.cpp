@@ -25,15 +25,25 @@ std::int64_t fitting_size(const MfuArguments& arguments, bench::Report& report) 
   // The host holds the whole batch, and each GPU computes its own share.
   const auto count = std::ssize(report.devices);
   for (std::int64_t size = 1; size <= batch.size; size *= 2)
-    problems.push_back({.m = size, .n = size, .k = size, .batch = is_cpu ? batch.batch : (batch.batch + count - 1) / count, .dtype = batch.dtype, .device = report.devices[0]});
+    problems.push_back({.m = size,
+                        .n = size,
+                        .k = size,
+                        .batch = is_cpu ? batch.batch : (batch.batch + count - 1) / count,
+                        .dtype = batch.dtype,
+                        .device = report.devices[0]});
   const std::int64_t sharers = is_cpu || !report.devices[0].uses_host_cores() ? 1 : count;
-  report.notes = bench::keep_within(problems, static_cast<double>(sharers) * (batch.iterations + (batch.relu ? 3 : 1)), arguments.budget_seconds, is_cpu ? 3 : 3 * static_cast<int>(count));
+  report.notes = bench::keep_within(
+      problems, static_cast<double>(sharers) * (batch.iterations + (batch.relu ? 3 : 1)),
+      arguments.budget_seconds, is_cpu ? 3 : 3 * static_cast<int>(count));
   return problems.empty() ? 1 : problems.back().m;
 }
 
 void run_mfu(MfuArguments arguments) {
-  if (arguments.devices > std::ssize(chosen_devices()) && chosen_devices()[0].platform() == "cpu") set_cpu_devices(arguments.devices);
-  const Mesh mesh = make_mesh({arguments.devices > 0 ? arguments.devices : std::ssize(chosen_devices())}, {"batch"}, chosen_devices());
+  if (arguments.devices > std::ssize(chosen_devices()) && chosen_devices()[0].platform() == "cpu")
+    set_cpu_devices(arguments.devices);
+  const Mesh mesh =
+      make_mesh({arguments.devices > 0 ? arguments.devices : std::ssize(chosen_devices())},
+                {"batch"}, chosen_devices());
   bench::Report report;
   report.devices = mesh.devices();
   bench::BatchSettings& batch = arguments.batch;
@@ -47,11 +57,16 @@ void run_mfu(MfuArguments arguments) {
   bench::check_fits(problem, 3);
   arguments.report.check();
   report.update_peak(batch.dtype, arguments.report.peak());
-  if (report.peaks.empty()) throw ValueError(fmt::format("the {} peak of {} is not known; give that of all the devices together with --peak-tflops", name(batch.dtype), report.hardware()));
+  if (report.peaks.empty())
+    throw ValueError(fmt::format(
+        "the {} peak of {} is not known; give that of all the devices together with --peak-tflops",
+        name(batch.dtype), report.hardware()));
   const bench::Peak& peak = report.peaks[0];
 
-  fmt::print("{}\nPeak: {} TFLOPS, {}{}\n", report.hardware(), significant(peak.flops_per_second / 1e12), peak.source,
-             mesh.devices()[0].uses_host_cores() ? "; CPU devices share it" : ", for all devices together");
+  fmt::print("{}\nPeak: {} TFLOPS, {}{}\n", report.hardware(),
+             significant(peak.flops_per_second / 1e12), peak.source,
+             mesh.devices()[0].uses_host_cores() ? "; CPU devices share it"
+                                                 : ", for all devices together");
   for (const std::string& note : report.notes) fmt::print("{}\n", note);
   fmt::print("{}, {} into {}{}\n\n{:>9} {:>10} {:>8} {:>7}\n", problem.label(), name(batch.dtype),
              name(problem.result()), batch.relu ? ", then relu" : "", "iteration", "ms", "TFLOPS",

@@ -23,7 +23,8 @@ std::string size_of(const Record& record) {
   return fmt::format(
       "{}{} {}{}", name(problem.dtype),
       problem.result() == problem.dtype ? "" : fmt::format(">{}", name(problem.result())),
-      problem.label(), problem.precision >= Precision::highest ? fmt::format(" {}", name(problem.precision)) : "");
+      problem.label(),
+      problem.precision >= Precision::highest ? fmt::format(" {}", name(problem.precision)) : "");
 }
 
 std::string time_of(const Record* record) {

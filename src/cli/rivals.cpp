@@ -89,7 +89,8 @@ std::vector<Library> start_system_rivals(const Environment& environment) {
 template <class Start>
 std::vector<Library> start_each(const char* flag, const std::vector<std::string>& given,
                                 const Start& start) {
-  if (!given.empty() && chosen_devices()[0].platform() != "cpu") throw ValueError(concat(flag, " loads a library for the CPU; add --device cpu"));
+  if (!given.empty() && chosen_devices()[0].platform() != "cpu")
+    throw ValueError(concat(flag, " loads a library for the CPU; add --device cpu"));
   std::vector<Library> libraries;
   for (const std::string& text : given) {
     const size_t equals = text.find('=', 1);

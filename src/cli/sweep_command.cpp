@@ -28,8 +28,10 @@ std::vector<bench::Problem> problems_of(const SweepArguments& arguments, bench::
   for (const std::string& dtype : arguments.dtypes) {
     std::vector<bench::Problem> problems;
     for (const std::string& size : arguments.sizes.empty() ? defaults : arguments.sizes) {
-      const bench::Problem& problem = problems.emplace_back(
-          parse_size(size, {.dtype = parse_dtype(dtype), .result_dtype = parse_dtype(dtype), .device = report.devices[0]}));
+      const bench::Problem& problem =
+          problems.emplace_back(parse_size(size, {.dtype = parse_dtype(dtype),
+                                                  .result_dtype = parse_dtype(dtype),
+                                                  .device = report.devices[0]}));
       if (problem.m != problem.n || problem.m != problem.k)
         throw ValueError(fmt::format("a sweep's sizes are square, not {}", size));
       if (!arguments.sizes.empty()) bench::check_fits(problem, 2);
@@ -78,7 +80,7 @@ void run_sweep(const SweepArguments& arguments) {
                        double done, double share_of_all) {
     Progress progress;
     bench::ChainSettings settings = given;
- settings.device = problem.device;
+    settings.device = problem.device;
     settings.progress = [&](double share) {
       return progress.show(done + share * share_of_all, problem.label());
     };
@@ -96,15 +98,18 @@ void run_sweep(const SweepArguments& arguments) {
 
   std::vector<bench::Row> burn_ins;
   for (const std::string& text : arguments.dtypes) {
- const DType dtype = parse_dtype(text);
- const bench::Peak* peak = report.peak_for(dtype);
+    const DType dtype = parse_dtype(text);
+    const bench::Peak* peak = report.peak_for(dtype);
     const auto rate = [&](const bench::Row& row) {
       return row.problem.dtype == dtype && !row.failure ? row.flops_per_second() : 0;
     };
     const auto best = std::ranges::max_element(report.rows, {}, rate);
     if (best == report.rows.end() || rate(*best) == 0) continue;
-    fmt::print("Highest sustained {} rate: {} TFLOPS at size {}{}\n", name(dtype), significant(rate(*best) / 1e12), best->problem.m,
-               peak != nullptr ? fmt::format(", {:.0f}% of the peak", 100 * rate(*best) / peak->flops_per_second) : "");
+    fmt::print("Highest sustained {} rate: {} TFLOPS at size {}{}\n", name(dtype),
+               significant(rate(*best) / 1e12), best->problem.m,
+               peak != nullptr ? fmt::format(", {:.0f}% of the peak",
+                                             100 * rate(*best) / peak->flops_per_second)
+                               : "");
     if (arguments.duration_seconds == 0 || Progress::interrupted()) continue;
     std::fflush(stdout);
     bench::ChainSettings settings = arguments.chains;

@@ -62,8 +62,9 @@ Cells summary_of(const bench::Tuned& tuned) {
 void run_tune(const TuneArguments& arguments) {
   const auto start = std::chrono::steady_clock::now();
   std::vector<bench::Problem> problems = arguments.problems.problems();
-  std::vector<bench::Kernel> kernels = bench::choose_kernels(bench::builtin_kernels(chosen_devices()[0]), {}, {});
- if (arguments.skips_references) kernels.resize(1);
+  std::vector<bench::Kernel> kernels =
+      bench::choose_kernels(bench::builtin_kernels(chosen_devices()[0]), {}, {});
+  if (arguments.skips_references) kernels.resize(1);
   for (Library& rival :
        arguments.skips_references ? std::vector<Library>() : start_rivals(arguments.rivals))
     kernels.push_back(std::move(rival.kernel));
@@ -123,12 +124,12 @@ void run_tune(const TuneArguments& arguments) {
 }
 
 void run_check(bench::CheckSettings settings) {
- const Device device = chosen_devices()[0];
+  const Device device = chosen_devices()[0];
   std::vector<bench::KernelCheck> checks;
   {
     Progress progress;
     settings.progress = [&](double share) { return progress.show(share, "checking"); };
- checks = bench::check_kernels(device, settings);
+    checks = bench::check_kernels(device, settings);
   }
   std::vector<Cells> table = {{"kernel", "runs", "result"}};
   std::string failures;
@@ -139,7 +140,8 @@ void run_check(bench::CheckSettings settings) {
   fmt::print("{}\n{}{}", device.device_kind(), format_table(table), failures);
   if (!failures.empty()) throw Exit{exit_wrong_result};
   if (Progress::interrupted()) throw Exit{exit_interrupted};
-  fmt::print("{} computes correctly here.\n", settings.kernels.empty() ? "Every kernel" : "Each of these");
+  fmt::print("{} computes correctly here.\n",
+             settings.kernels.empty() ? "Every kernel" : "Each of these");
 }
 
 }  // namespace
@@ -163,8 +165,10 @@ void add_check(CLI::App& app) {
   const auto settings = std::make_shared<bench::CheckSettings>();
   CLI::App& command =
       *app.add_subcommand("check", "Test every kernel on this hardware, against plain loops");
-  command.add_option("--kernels", settings->kernels, "Only these (default: all that are usable)")->delimiter(',');
-  command.add_option("--cases", settings->cases, "Random products for each combination of types")->capture_default_str()->check(positive());
+  command.add_option("--kernels", settings->kernels, "Only these (default: all that are usable)")
+      ->delimiter(',');
+  command.add_flag("--quick", settings->is_quick,
+                   "A few small products, as for a sanitizer; passing is not recorded");
   command.add_option("--seed", settings->seed, "Of the shapes and the data")->capture_default_str();
   add_device_options(command);
   command.callback([settings] { run_check(*settings); });

@@ -39,7 +39,8 @@ void fill_arenas(Plan& plan, const std::vector<Life>& lives) {
   for (int buffer = 0; buffer < std::ssize(plan.buffers); ++buffer) {
     if (plan.buffers[buffer].role == Buffer::Role::temporary) order.push_back(buffer);
   }
-  std::stable_sort(order.begin(), order.end(), [&](int x, int y) { return lives[x].first < lives[y].first; });
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int x, int y) { return lives[x].first < lives[y].first; });
   std::vector<std::list<int>> tenants;  // of each arena, by offset
   const auto moves_in = [&](int number) {
     Buffer& buffer = plan.buffers[number];
@@ -48,9 +49,12 @@ void fill_arenas(Plan& plan, const std::vector<Life>& lives) {
     std::list<int>& living = tenants[buffer.arena];
     living.remove_if([&](int other) { return lives[other].last < lives[number].first; });
     auto next = living.begin();
-    for (buffer.offset = 0; next != living.end() && buffer.offset + buffer.bytes > plan.buffers[*next].offset; ++next)
+    for (buffer.offset = 0;
+         next != living.end() && buffer.offset + buffer.bytes > plan.buffers[*next].offset; ++next)
       buffer.offset = round_up(plan.buffers[*next].offset + plan.buffers[*next].bytes, 64);
-    if (buffer.offset > 0 && buffer.offset + buffer.bytes > backend_of(arena.device).traits().max_buffer_bytes) return false;
+    if (buffer.offset > 0 &&
+        buffer.offset + buffer.bytes > backend_of(arena.device).traits().max_buffer_bytes)
+      return false;
     living.insert(next, number);
     arena.bytes = std::max(arena.bytes, buffer.offset + buffer.bytes);
     return true;

@@ -106,8 +106,14 @@ Plan compile(const Request& request) {
   Plan plan = lower(assign_layouts(partition(graph, mesh, request.host)));
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
     // An uncommitted argument that is only passed through has not joined the others' devices.
-    const bool stayed_behind = plan.outputs[i].format.sharding()->mesh() == unnamed &&
-                               mesh != unnamed && !request.outputs[i].sharding();
+    const Mesh& own = plan.outputs[i].format.sharding()->mesh();
+    const auto is_own = [&](const InputRequest& input) {
+      return !input.is_committed && input.format.sharding() &&
+             input.format.sharding()->mesh() == own;
+    };
+    const bool stayed_behind =
+        (own == unnamed || std::any_of(request.inputs.begin(), request.inputs.end(), is_own)) &&
+        own != mesh && !request.outputs[i].sharding();
     plan.outputs[i].is_committed = named && !stayed_behind;
   }
   plan_buffers(plan, pair_donations(request, plan));

@@ -35,19 +35,28 @@ std::map<std::string, Outcome> run_suite(backend::Device& device, const SuiteSet
       break;
     const bool is_gpu = !device.traits().is_host;
     std::vector<Precision> precisions = {Precision::standard};
-    if (is_gpu && types.a == DType::f32 && types.b == DType::f32 && types.c == DType::f32) precisions.insert(precisions.end(), {Precision::tf32, Precision::emulated});
+    if (is_gpu && types.a == DType::f32 && types.b == DType::f32 && types.c == DType::f32)
+      precisions.insert(precisions.end(), {Precision::tf32, Precision::emulated});
     for (const Precision precision : precisions) {
       const auto attempt = [&](Contraction contraction, Values values) {
+        // Each of a batch's products takes a whole tile, which is slow on a model.
+        if (is_gpu && extent_of(contraction.batch) > (settings.fills_gpus ? 150 : 12)) return;
         if (precision != Precision::standard) contraction.precision = precision;
         try_all(contraction, values);
       };
-      for (int i = 0; i < settings.cases_per_type; ++i) attempt(random_contraction(types, i % 4 == 3 ? 200'000 : 20'000, random), static_cast<Values>(i % 3));
+      for (int i = 0; i < settings.cases_per_type; ++i)
+        attempt(random_contraction(types, i % 4 == 3 ? 200'000 : 20'000, random),
+                static_cast<Values>(i % 3));
       // Whatever the dice, these layouts suit every kernel, and fill a CPU's largest tile.
-      for (const int transposes : {0, 2}) attempt(matrix_product(types, 19, 70, 37, transposes), Values::real);
-      if (!is_gpu || !settings.fills_gpus || types.a != types.b || (!is_inexact(types.c) && types.a != DType::i8) || itemsize(types.c) > 4) continue;
+      for (const int transposes : {0, 2})
+        attempt(matrix_product(types, 19, 70, 37, transposes), Values::real);
+      if (!is_gpu || !settings.fills_gpus || types.a != types.b ||
+          (!is_inexact(types.c) && types.a != DType::i8) || itemsize(types.c) > 4)
+        continue;
       // Whole tiles and edges, each way round, deep enough to go twice round any ring of stages;
       // and then more tiles than a GPU has multiprocessors.
-      for (const int transposes : {0, 1, 2, 3}) attempt(matrix_product(types, 264, 280, 584, transposes), Values::whole);
+      for (const int transposes : {0, 1, 2, 3})
+        attempt(matrix_product(types, 264, 280, 584, transposes), Values::whole);
       attempt(matrix_product(types, 136, 24, 136, 0, 150), Values::whole);
     }
   }

@@ -17,9 +17,9 @@ struct Outcome {
 struct SuiteSettings {
   int cases_per_type = 60;
   std::uint64_t seed = 1;
-  /// Whether a GPU gets some large products too.
- bool fills_gpus = true;
- /// Which kernels to run; by default, all.
+  /// Whether a GPU gets large products and long batches too.
+  bool fills_gpus = true;
+  /// Which kernels to run; by default, all.
   std::function<bool(const std::string&)> is_wanted = {};
   /// Takes the share that is done. Returning false ends the suite early.
   std::function<bool(double)> progress = {};

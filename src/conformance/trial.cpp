@@ -89,11 +89,13 @@ void Memory::set(int64_t offset, std::complex<double> value) {
   reference::store(type_, data(), offset, value);
 }
 
-void run_on(backend::Device& device, const backend::Kernel& kernel, const Memory& a, const Memory* b, const Memory& c,
-            const Scaling& scaling, const std::vector<const Memory*>& extras) {
+void run_on(backend::Device& device, const backend::Kernel& kernel, const Memory& a,
+            const Memory* b, const Memory& c, const Scaling& scaling,
+            const std::vector<const Memory*>& extras) {
   std::vector<std::shared_ptr<backend::Buffer>> copies;
   const auto place = [&](const Memory* array) -> void* {
-    if (array == nullptr || device.traits().is_host) return array != nullptr ? array->data() : nullptr;
+    if (array == nullptr || device.traits().is_host)
+      return array != nullptr ? array->data() : nullptr;
     void* copy = copies.emplace_back(device.allocate(array->bytes().size()))->data();
     device.upload(copy, array->bytes().data(), array->bytes().size());
     return static_cast<std::byte*>(copy) + array->origin() * itemsize(array->type());
@@ -118,9 +120,12 @@ Trial::Trial(Contraction given, Values values, Scaling scaling, Random& random)
   a.fill(values, random);
   b.fill(values, random);
   if (scaling.beta != 0.0) c.fill(values, random);
-  // The bf16 dot product may flush subnormals, unless the precision is highest; TF32 rounds them away.
+  // The bf16 dot product may flush subnormals, unless the precision is highest; TF32 rounds them
+  // away.
   const bool is_bf16 = a.type() == DType::bf16 && b.type() == DType::bf16;
-  if (contraction.precision != Precision::tf32 && (!is_bf16 || contraction.precision == Precision::highest)) return;
+  if (contraction.precision != Precision::tf32 &&
+      (!is_bf16 || contraction.precision == Precision::highest))
+    return;
   for (Memory* operand : {&a, &b}) {
     for (const int64_t offset : operand->offsets()) {
       if (std::abs(operand->at(offset)) < FLT_MIN) operand->set(offset, 0);
@@ -154,7 +159,8 @@ void Trial::consult_oracle() {
     const double rounding = c.type() == accumulator ? 0
                                                     : 2 * unit_roundoff(c.type()) * tolerance +
                                                           smallest_subnormal(c.type());
-    tolerance = terms * (unit_roundoff(accumulator) * tolerance + underflow) + contraction.term_roundoff() * tolerance + rounding;
+    tolerance = terms * (unit_roundoff(accumulator) * tolerance + underflow) +
+                contraction.term_roundoff() * tolerance + rounding;
   }
 }
 

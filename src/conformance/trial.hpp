@@ -45,8 +45,9 @@ class Memory {
 };
 
 /// Runs a kernel to its end. A device with memory of its own works on copies, and C's comes back.
-void run_on(backend::Device& device, const backend::Kernel& kernel, const Memory& a, const Memory* b, const Memory& c,
-            const Scaling& scaling = {}, const std::vector<const Memory*>& extras = {});
+void run_on(backend::Device& device, const backend::Kernel& kernel, const Memory& a,
+            const Memory* b, const Memory& c, const Scaling& scaling = {},
+            const std::vector<const Memory*>& extras = {});
 
 class Trial {
  public:

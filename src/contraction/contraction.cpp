@@ -54,10 +54,10 @@ double Contraction::flops() const {
 }
 
 std::string to_text(const Contraction& contraction) {
-  std::string text =
-      concat(contraction.a_type, contraction.conjugate_a ? "*" : "", " x ", contraction.b_type,
-             contraction.conjugate_b ? "*" : "", " -> ", contraction.product_type(),
-             contraction.precision >= Precision::highest ? concat(" ", name(contraction.precision)) : "");
+  std::string text = concat(
+      contraction.a_type, contraction.conjugate_a ? "*" : "", " x ", contraction.b_type,
+      contraction.conjugate_b ? "*" : "", " -> ", contraction.product_type(),
+      contraction.precision >= Precision::highest ? concat(" ", name(contraction.precision)) : "");
   const auto strides = [](const IndexMap& map) {
     std::string levels;
     for (const auto level : map.levels()) levels += concat(level.stride, "/", level.period, ":");
@@ -84,7 +84,9 @@ std::string_view name(Op op) {
   return names.at(static_cast<size_t>(op));
 }
 
-std::string_view name(Precision precision) { return precision_names.at(static_cast<size_t>(precision)); }
+std::string_view name(Precision precision) {
+  return precision_names.at(static_cast<size_t>(precision));
+}
 
 Precision parse_precision(std::string_view text) {
   std::string known;

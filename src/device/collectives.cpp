@@ -14,7 +14,8 @@ void exchange(Pattern pattern, std::span<const Message> messages) {
       receiver.receive(message.to, sender, message.from, message.bytes);
       continue;
     }
-    auto found = std::find_if(routed.begin(), routed.end(), [&](const auto& entry) { return entry.first == route; });
+    auto found = std::find_if(routed.begin(), routed.end(),
+                              [&](const auto& entry) { return entry.first == route; });
     if (found == routed.end()) found = routed.insert(found, {route, {}});
     found->second.push_back(message);
   }

@@ -101,7 +101,8 @@ class Device {
 
   /// Uninitialised memory. Throws MemoryError.
   virtual std::shared_ptr<Buffer> allocate(size_t bytes) = 0;
-  /// Copies between the host and the device, in launch order. The host memory is done with on return.
+  /// Copies between the host and the device, in launch order. The host memory is done with on
+  /// return.
   virtual void upload(void* to, const void* host, size_t bytes) = 0;
   virtual void download(void* host, const void* from, size_t bytes) = 0;
 
@@ -129,12 +130,13 @@ class Device {
                                           int64_t depth) const = 0;
 
   virtual std::unique_ptr<Event> record() = 0;
-  /// Keeps an asynchronous device busy for a moment, so that launches pile up and then run without gaps.
+  /// Keeps an asynchronous device busy for a moment, so that launches pile up and then run without
+  /// gaps.
   virtual void hold_back() {}
- virtual ForeignStreams* foreign_streams() { return nullptr; }
+  virtual ForeignStreams* foreign_streams() { return nullptr; }
 
- /// The product kernels that it can run.
- virtual std::vector<KernelDescription> kernels() const { return {}; }
+  /// The product kernels that it can run.
+  virtual std::vector<KernelDescription> kernels() const { return {}; }
   /// Takes the outcome of the conformance suite for a kernel on this hardware.
   virtual void note_check(const std::string& /*kernel*/, bool /*has_passed*/) {}
 };

@@ -150,7 +150,8 @@ class HostEvent final : public Event {
  public:
   void wait() const override {}
   double seconds_since(const Event& earlier) const override {
-    return std::chrono::duration<double>(time_ - static_cast<const HostEvent&>(earlier).time_).count();
+    return std::chrono::duration<double>(time_ - static_cast<const HostEvent&>(earlier).time_)
+        .count();
   }
 
  private:

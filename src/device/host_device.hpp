@@ -15,7 +15,7 @@ std::shared_ptr<Buffer> allocate_host(size_t bytes);
 class HostDevice : public Device {
  public:
   Traits traits() const override { return {.is_host = true, .uses_host_cores = true}; }
- std::shared_ptr<Buffer> allocate(size_t bytes) override { return allocate_host(bytes); }
+  std::shared_ptr<Buffer> allocate(size_t bytes) override { return allocate_host(bytes); }
   void upload(void* to, const void* host, size_t bytes) override;
   void download(void* host, const void* from, size_t bytes) override;
   void receive(void* to, Device& sender, const void* from, size_t bytes) override {

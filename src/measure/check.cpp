@@ -79,7 +79,8 @@ class Checker {
         n_(extent_of(op.n)),
         k_(extent_of(op.k)),
         sum_roundoff_(unit_roundoff(op.accumulator()) * (is_complex(type_) ? 2 : 1)),
-        term_roundoff_(op.term_roundoff()), a_(op.a_type, arrays.a, op.batch, op.m, op.k, &Index::a),
+        term_roundoff_(op.term_roundoff()),
+        a_(op.a_type, arrays.a, op.batch, op.m, op.k, &Index::a),
         b_(op.b_type, arrays.b, op.batch, op.k, op.n, &Index::b),
         c_(op.c_type, arrays.c, op.batch, op.m, op.n, &Index::c),
         random_(seed) {}
@@ -119,7 +120,8 @@ class Checker {
       if constexpr (!is_exact) magnitude += std::abs(term);
     }
     // The sum above has an error of its own.
-    double tolerance = (static_cast<double>(k_ + 2) * (sum_roundoff_ + 0x1p-52) + term_roundoff_) * magnitude;
+    double tolerance =
+        (static_cast<double>(k_ + 2) * (sum_roundoff_ + 0x1p-52) + term_roundoff_) * magnitude;
     if constexpr (!is_exact) tolerance += unit_roundoff(type_) * (std::abs(sum) + tolerance);
     const Value got = c_.at(batch, row, column);
     if (agree(got, sum, tolerance)) return std::nullopt;
@@ -147,8 +149,8 @@ class Checker {
     const auto got = c_.times(batch, x, ones, c_squares);
     // Rounding errors add like a random walk; this is many times their standard deviation.
     const double relative =
-        16 * (std::sqrt(static_cast<double>(k_)) * sum_roundoff_ + term_roundoff_ + unit_roundoff(type_) +
-              std::sqrt(static_cast<double>(k_ + n_)) * 0x1p-53);
+        16 * (std::sqrt(static_cast<double>(k_)) * sum_roundoff_ + term_roundoff_ +
+              unit_roundoff(type_) + std::sqrt(static_cast<double>(k_ + n_)) * 0x1p-53);
     for (int64_t row = 0; row < m_; ++row) {
       if (!agree(got[row], expected[row], relative * std::sqrt(term_squares[row]))) {
         return concat("wrong result: in row ", row, " of product ", batch);

@@ -41,7 +41,8 @@ const ArrayState& ArrayState::stored(const Array& array) {
 Array ArrayState::make(const Shape& shape, Format format, Buffers shards, bool is_committed,
                        bool is_weak) {
   auto state = std::make_shared<ArrayState>();
-  state->is_on_host = shards.size() == 1 && backend_of(format.sharding()->mesh().devices()[0]).traits().is_host;
+  state->is_on_host =
+      shards.size() == 1 && backend_of(format.sharding()->mesh().devices()[0]).traits().is_host;
   if (state->is_on_host && format.layout()->tiling().empty()) {
     state->view.emplace(shards[0]->data(), shape.dtype, shape.dims,
                         strides_of(*format.layout(), shape.dims));
@@ -120,7 +121,8 @@ std::vector<Shard> Array::addressable_shards() const {
 
 const Array& Array::block_until_ready() const {
   std::vector<std::unique_ptr<backend::Event>> events;
-  for (const Device& device : ArrayState::stored(*this).format.sharding()->mesh().devices()) events.push_back(backend_of(device).record());
+  for (const Device& device : ArrayState::stored(*this).format.sharding()->mesh().devices())
+    events.push_back(backend_of(device).record());
   for (const auto& event : events) event->wait();
   return *this;
 }

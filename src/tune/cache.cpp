@@ -13,7 +13,8 @@ std::atomic<int64_t> stores = 0;
 
 /// An epilogue changes only the store, so it shares the entry.
 CacheEntry entry_for(const backend::Device& device, const Contraction& contraction) {
-  return {"tuning", concat("meshmul tuning 1\n", device.describe(), '\n', to_text(contraction), '\n')};
+  return {"tuning",
+          concat("meshmul tuning 1\n", device.describe(), '\n', to_text(contraction), '\n')};
 }
 
 std::optional<backend::Config> parse_config(const std::string& line) {
@@ -29,7 +30,8 @@ std::optional<backend::Config> parse_config(const std::string& line) {
 }  // namespace
 
 std::optional<backend::Config> load(const backend::Device& device, const Contraction& contraction) {
-  if (std::error_code error; !std::filesystem::exists(cache_folder() / "tuning", error)) return std::nullopt;
+  if (std::error_code error; !std::filesystem::exists(cache_folder() / "tuning", error))
+    return std::nullopt;
   const std::optional<std::string> line = entry_for(device, contraction).load();
   return line ? parse_config(*line) : std::nullopt;
 }

@@ -1,7 +1,6 @@
 // Tuned configs on disk.
 #pragma once
 
-
 #include <optional>
 
 #include "device/device.hpp"

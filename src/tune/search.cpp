@@ -34,8 +34,7 @@ class Searcher {
     const std::shared_ptr<backend::Kernel> standard = search_.device.prepare(search_.contraction);
     finding_.standard = finding_.best = standard->config();
     seen_.push_back(finding_.standard);
-    search_.check(
-        [&] { call_seconds_ = time(*standard, 1); });
+    search_.check([&] { call_seconds_ = time(*standard, 1); });
     if (call_seconds_ < min_round_seconds) call_seconds_ = time(*standard, 3);
     calls_ = 1 + static_cast<int64_t>(min_round_seconds / call_seconds_);
     finding_.tried = 1;

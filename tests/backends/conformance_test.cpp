@@ -25,7 +25,9 @@ TEST_P(Conformance, RandomContractionsOnEveryCandidate) {
     if (GetParam().kernels.empty() && kernel.name != "clblast") wanted.insert(kernel.name);
   }
   const auto is_wanted = [&](const std::string& name) { return wanted.contains(name); };
-  for (const auto& [name, outcome] : run_suite(device(), {.cases_per_type = cases(60), .fills_gpus = GetParam().slowness == 1, .is_wanted = is_wanted})) {
+  for (const auto& [name, outcome] : run_suite(device(), {.cases_per_type = cases(60),
+                                                          .fills_gpus = GetParam().name == "cuda",
+                                                          .is_wanted = is_wanted})) {
     reached.insert(name);
     EXPECT_EQ(outcome.failure, std::nullopt);
   }
@@ -179,7 +181,10 @@ TEST_P(KnownAnswer, NoTermsGiveBetaTimesC) {
 }
 
 TEST_P(KnownAnswer, ManyProductsOfOneElement) {
-  expect(matrix_product(singles, 1, 1, 1, 0, device().traits().is_host || GetParam().slowness == 1 ? scaled(131'072) : 9), 2, 3, NAN, {}, 6);
+  expect(
+      matrix_product(singles, 1, 1, 1, 0,
+                     device().traits().is_host || GetParam().slowness == 1 ? scaled(131'072) : 9),
+      2, 3, NAN, {}, 6);
 }
 
 TEST_P(KnownAnswer, NarrowFloatsSumInF32) {

@@ -76,7 +76,8 @@ TEST_P(Expressions, InEpiloguesAndMaps) {
         if (config.parameters.contains("slices") && random.below(3) == 0)
           config.parameters[random.below(2) == 0 ? "slices" : "block_k"] = 3;
         trial.c.fill(1);
-        run_on(device(), *device().prepare(product, config), trial.a, &trial.b, trial.c, {}, {&extra, &extra});
+        run_on(device(), *device().prepare(product, config), trial.a, &trial.b, trial.c, {},
+               {&extra, &extra});
         ASSERT_NO_FATAL_FAILURE(expect_same_values(trial.c, expected, product));
       }
 
@@ -135,7 +136,7 @@ TEST_P(Expressions, Maxima) {
 
 TEST_P(Expressions, WeightsAreReadInTheirOwnTiling) {
   if (!device().traits().is_host) GTEST_SKIP() << "a GPU has no weight tiling";
- Random random(14);
+  Random random(14);
   for (const Types types : type_combinations()) {
     for (const int64_t k : {64, 37}) {
       const Layout layout({0, 1}, device().weight_tiling(types.a, types.b, types.c, k));

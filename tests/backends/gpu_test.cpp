@@ -17,7 +17,8 @@ using Gpu = OnEveryDevice;
 
 TEST_P(Gpu, TransfersOfEverySizeKeepTheirOrder) {
   Random random(1);
-  for (const size_t bytes : {size_t{0}, size_t{1}, size_t{1000}, size_t{8} << 20, (size_t{17} << 20) + 3}) {
+  for (const size_t bytes :
+       {size_t{0}, size_t{1}, size_t{1000}, size_t{8} << 20, (size_t{17} << 20) + 3}) {
     std::vector<std::uint8_t> sent(bytes);
     std::vector<std::shared_ptr<backend::Buffer>> buffers;
     std::vector<std::vector<std::uint8_t>> expected;
@@ -67,6 +68,27 @@ TEST_P(Gpu, EventsFollowTheWork) {
   EXPECT_EQ(end->seconds_since(*end), 0);
 }
 
+/// Small enough for Oclgrind, and yet through every barrier, edge and store.
+TEST_P(Gpu, SmallProductsOnEveryPath) {
+  Random random(6);
+  for (const Types types : {Types{f32, f32, f32},
+                            {f16, f16, f16},
+                            {bf16, bf16, f32},
+                            {i8, i8, i32},
+                            {f64, f64, f64},
+                            {c64, c64, c64}}) {
+    for (const Contraction& product :
+         {matrix_product(types, 20, 36, 72, 1), matrix_product(types, 21, 9, 35, 2),
+          matrix_product(types, 1, 2, 700), random_contraction(types, 2000, random)}) {
+      Trial trial(product, Values::whole, random_scaling(types.c, random), random);
+      for (backend::Config config : configs_for(product)) {
+        config.parameters["slices"] = 1 + random.below(2);
+        ASSERT_EQ(trial.fault_of(device(), *device().prepare(product, config)), std::nullopt);
+      }
+    }
+  }
+}
+
 /// Each kernel that is made for one type, on products that go round its stages and over its grid.
 TEST_P(Gpu, DeepAndWideProducts) {
   Random random(3);
@@ -74,15 +96,25 @@ TEST_P(Gpu, DeepAndWideProducts) {
     Types types;
     Precision precision = Precision::standard;
   };
-  for (const auto& [types, precision] : {Case{{f32, f32, f32}}, {{f32, f32, f32}, Precision::tf32}, {{f32, f32, f32}, Precision::emulated},
-                                         {{f16, f16, f16}}, {{bf16, bf16, f32}}, {{bf16, bf16, bf16}}, {{i8, i8, i32}}}) {
+  for (const auto& [types, precision] : {Case{{f32, f32, f32}},
+                                         {{f32, f32, f32}, Precision::tf32},
+                                         {{f32, f32, f32}, Precision::emulated},
+                                         {{f16, f16, f16}},
+                                         {{bf16, bf16, f32}},
+                                         {{bf16, bf16, bf16}},
+                                         {{i8, i8, i32}}}) {
     const std::string only = precision == Precision::standard ? "" : std::string(name(precision));
-    for (int transposes = 0; transposes < (types.a == f16 || only.empty() ? scaled(4) : 1); ++transposes) {
-      for (Contraction product : {matrix_product(types, 136, 136 + 128 * (transposes % 2), 456, transposes), matrix_product(types, 130, 8, 72, transposes, 5)}) {
+    for (int transposes = 0; transposes < (types.a == f16 || only.empty() ? scaled(4) : 1);
+         ++transposes) {
+      for (Contraction product :
+           {matrix_product(types, 136, 136 + 128 * (transposes % 2), 456, transposes),
+            matrix_product(types, 130, 8, 72, transposes, 5)}) {
         product.precision = precision;
         Trial trial(product, Values::whole, {2, 0}, random);
         for (backend::Config config : configs_for(product)) {
-          if (config.kernel.find(only) == std::string::npos || config.kernel == "general_dot" || config.kernel == "cublaslt") continue;
+          if (config.kernel.find(only) == std::string::npos || config.kernel == "general_dot" ||
+              config.kernel == "cublaslt")
+            continue;
           config.parameters["slices"] = 1;
           ASSERT_EQ(trial.fault_of(device(), *device().prepare(product, config)), std::nullopt);
         }
@@ -94,10 +126,16 @@ TEST_P(Gpu, DeepAndWideProducts) {
 TEST_P(Gpu, OffsetsBeyond32Bits) {
   constexpr int64_t far = (int64_t{1} << 31) + 64;
   constexpr int64_t bytes = 2 * far + 4096;
-  if (device().traits().max_buffer_bytes < bytes || device().traits().memory_bytes < 2 * bytes) GTEST_SKIP() << "the device is too small";
+  if (device().traits().max_buffer_bytes < bytes || device().traits().memory_bytes < 2 * bytes)
+    GTEST_SKIP() << "the device is too small";
   const auto buffer = device().allocate(bytes);
   auto* const memory = static_cast<std::byte*>(buffer->data());
-  const Contraction contraction = {.m = {{3, far, 0, far / 4}}, .n = {{3, 0, 1, 1}}, .k = {{3, 1, far, 0}}, .a_type = i8, .b_type = i8, .c_type = i32};
+  const Contraction contraction = {.m = {{3, far, 0, far / 4}},
+                                   .n = {{3, 0, 1, 1}},
+                                   .k = {{3, 1, far, 0}},
+                                   .a_type = i8,
+                                   .b_type = i8,
+                                   .c_type = i32};
   for (const backend::Config& config : configs_for(contraction)) {
     for (int row = 0; row < 3; ++row) {
       std::int8_t values[192] = {1, 2, static_cast<std::int8_t>(row)};
@@ -121,8 +159,10 @@ TEST_P(Gpu, ExpressionsKeepManyValuesAlive) {
     const DType type = i % 3 == 0 ? i32 : f32;
     Expression expression = {{{Op::input, type}, {Op::input, type, 1}}, {type}};
     for (int count = 2; count <= i + 2; ++count) {
-      const Op op = std::array{Op::maximum, Op::greater, Op::mask, count < 16 ? Op::subtract : Op::negate}[random.below(4)];
-      expression.terms.push_back({op, type, static_cast<int>(random.below(count)), static_cast<int>(random.below(count))});
+      const Op op = std::array{Op::maximum, Op::greater, Op::mask,
+                               count < 16 ? Op::subtract : Op::negate}[random.below(4)];
+      expression.terms.push_back(
+          {op, type, static_cast<int>(random.below(count)), static_cast<int>(random.below(count))});
     }
     Memory x(type, {&line}, &Index::a, true);
     Memory y(type, {&line}, &Index::a, true);
@@ -136,7 +176,8 @@ TEST_P(Gpu, ExpressionsKeepManyValuesAlive) {
     reference::ReferenceDevice oracle;
     run_on(oracle, *oracle.prepare(map), x, nullptr, expected, {}, {&y});
     run_on(device(), *device().prepare(map), x, nullptr, got, {}, {&y});
-    for (const int64_t offset : got.offsets()) ASSERT_EQ(got.at(offset), expected.at(offset)) << "expression " << i;
+    for (const int64_t offset : got.offsets())
+      ASSERT_EQ(got.at(offset), expected.at(offset)) << "expression " << i;
   }
 }
 
@@ -149,26 +190,38 @@ TEST_P(Gpu, FunctionsOfWideAndComplexNumbers) {
     Memory y(type, {&line}, &Index::a, true);
     x.fill(Values::real, random);
     y.fill(Values::real, random);
-    for (const int64_t offset : x.offsets()) x.set(offset, x.at(offset) * (offset % 10 == 0 ? 30.0 : 3.0));
+    for (const int64_t offset : x.offsets())
+      x.set(offset, x.at(offset) * (offset % 10 == 0 ? 30.0 : 3.0));
     const Memory got(type, {&line}, &Index::c, true);
     const Memory expected(type, {&line}, &Index::c, true);
-    for (const Op op : {Op::exp, Op::tanh, Op::sin, Op::cos, Op::divide, is_complex(type) ? Op::conjugate : Op::erf}) {
-      const Map map = {line, type, type, {{{Op::input, type}, {Op::input, type, 1}, {op, type, 0, 1}}, {type}}};
+    for (const Op op : {Op::exp, Op::tanh, Op::sin, Op::cos, Op::divide,
+                        is_complex(type) ? Op::conjugate : Op::erf}) {
+      const Map map = {
+          line, type, type, {{{Op::input, type}, {Op::input, type, 1}, {op, type, 0, 1}}, {type}}};
       run_on(oracle, *oracle.prepare(map), x, nullptr, expected, {}, {&y});
       run_on(device(), *device().prepare(map), x, nullptr, got, {}, {&y});
       for (const int64_t offset : got.offsets())
-        ASSERT_LE(std::abs(got.at(offset) - expected.at(offset)), 16 * unit_roundoff(type) * std::abs(expected.at(offset))) << name(op) << x.at(offset);
+        ASSERT_LE(std::abs(got.at(offset) - expected.at(offset)),
+                  16 * unit_roundoff(type) * std::abs(expected.at(offset)))
+            << name(op) << x.at(offset);
     }
   }
 }
 
 TEST(Steps, AChainNeedsNoSlots) {
-  const Expression layer = {{{Op::input, f32}, {Op::input, f32, 1}, {Op::input, f32, 2}, {Op::add, f32, 0, 1}, {Op::relu, f32, 3}, {Op::add, f32, 2, 4}}, {f32, f32}};
+  const Expression layer = {{{Op::input, f32},
+                             {Op::input, f32, 1},
+                             {Op::input, f32, 2},
+                             {Op::add, f32, 0, 1},
+                             {Op::relu, f32, 3},
+                             {Op::add, f32, 2, 4}},
+                            {f32, f32}};
   EXPECT_EQ(gpu::steps_of(layer, f32).slots, 0);
   EXPECT_EQ(gpu::steps_of(layer, f32).words.size(), 3);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Gpu, testing::ValuesIn(tested_gpus()), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Gpu, testing::ValuesIn(tested_gpus()),
+                         testing::PrintToStringParamName());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Gpu);
 
 }  // namespace

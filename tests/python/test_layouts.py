@@ -75,6 +75,7 @@ def test_a_computed_auto_output_wishes_row_major():
         compiled(mm.device_put(x, on_mesh("x", "y")))
 
 
+@pytest.mark.cpu
 def test_one_program_feeds_another():
     consumer = mm.jit(lambda w: mm.einsum("mk,nk->mn", X, w), AUTO).lower(like(X)).compile()
     (format,), _ = consumer.input_formats
@@ -88,6 +89,7 @@ def test_auto_refuses_a_committed_array():
         mm.jit(lambda x: x, AUTO).lower(mm.device_put(X, on_one()))
 
 
+@pytest.mark.cpu
 def test_a_declared_layout():
     f = mm.jit(lambda x: x * 2, Format(COLUMNS, on_mesh("x")))
     with pytest.raises(ValueError, match=r"\(0, 1\).*\(1, 0\)"):
@@ -152,6 +154,7 @@ def test_bad_placement(call):
         call()
 
 
+@pytest.mark.cpu
 def test_a_mesh_larger_than_the_devices():
     with pytest.raises(ValueError, match="set_cpu_devices"):
         mm.make_mesh((4, 4), ("x", "y"))
@@ -237,6 +240,8 @@ def test_donation_with_auto_on_one_side(formats, other_side):
         mm.jit(lambda x: x + 1, *formats, donate_argnums=0).lower(like(X))
 
 
+@pytest.mark.cpu
+@pytest.mark.opencl
 def test_donated_memory_is_reused_only_when_that_is_safe():
     square = X[:8]
     x = mm.device_put(square)
@@ -325,6 +330,7 @@ def test_pmap_needs_no_communication():
         "i1 i1 i4",
     ],
 )
+@pytest.mark.cpu
 def test_an_auto_weight_is_never_packed_again(types):
     x_type, w_type, result = types.split()
     rng = np.random.default_rng(0)

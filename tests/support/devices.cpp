@@ -39,9 +39,10 @@ std::vector<TestedDevice> tested_devices() {
     sets.insert(sets.begin(), tested);
     if (is_real) narrower = sets;
     const std::string first = tested->kernels.items->name;
-    TestedDevice entry = {first.substr(first.rfind('_') + 1) + (is_real ? "" : "_model"),
-                          [device = std::make_shared<CpuDevice>(sets)](std::string&) { return device.get(); },
-                          {}};
+    TestedDevice entry = {
+        first.substr(first.rfind('_') + 1) + (is_real ? "" : "_model"),
+        [device = std::make_shared<CpuDevice>(sets)](std::string&) { return device.get(); },
+        {}};
     for (const KernelInfo& kernel : items(tested->kernels)) entry.kernels.insert(kernel.name);
     devices.push_back(std::move(entry));
   }

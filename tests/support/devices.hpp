@@ -18,15 +18,15 @@ int scaled(int cases);
 struct TestedDevice {
   std::string name;
   /// Gives null, and why, if this machine lacks it.
- std::function<backend::Device*(std::string& absence)> open;
+  std::function<backend::Device*(std::string& absence)> open;
   /// The kernels that this entry is here to test. Those of narrower instructions have their own.
   /// If empty, all that the device has.
   std::set<std::string> kernels;
   int slowness = 1;
 };
 
-/// A CPU device for each instruction set that this CPU has, or that has a model; CUDA on a model and
-/// on hardware; and OpenCL, also as a small device with a model of WMMA.
+/// A CPU device for each instruction set that this CPU has, or that has a model; CUDA on a model
+/// and on hardware; and OpenCL, also as a small device with a model of WMMA.
 std::vector<TestedDevice> tested_devices();
 std::vector<TestedDevice> tested_gpus();
 

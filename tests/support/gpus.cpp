@@ -16,7 +16,8 @@ using Open = std::function<std::shared_ptr<backend::Device>()>;
 
 /// Opens the device when a test first needs it, and keeps it.
 [[maybe_unused]] auto lazily(Open open) {
-  return [open = std::move(open), kept = std::make_shared<std::shared_ptr<backend::Device>>()](std::string& absence) {
+  return [open = std::move(open),
+          kept = std::make_shared<std::shared_ptr<backend::Device>>()](std::string& absence) {
     try {
       if (!*kept) *kept = open();
     } catch (const ValueError& error) {
@@ -33,7 +34,8 @@ const std::vector<std::shared_ptr<backend::Device>>& modelled_gpus() {
     std::vector<std::shared_ptr<backend::Device>> opened;
 #ifdef MESHMUL_HAS_CUDA_MODEL
     if (!__builtin_cpu_supports("fma")) return opened;
-    const auto model = std::filesystem::canonical("/proc/self/exe").parent_path() / "../lib/libcuda_model.so";
+    const auto model =
+        std::filesystem::canonical("/proc/self/exe").parent_path() / "../lib/libcuda_model.so";
     constexpr std::array variables = {"MESHMUL_CUDA_DRIVER", "MESHMUL_CUBLASLT", "MESHMUL_NCCL"};
     for (const char* variable : variables) setenv(variable, model.c_str(), 1);
     opened = cuda::open_devices();
@@ -51,12 +53,23 @@ std::vector<TestedDevice> tested_gpus() {
   std::vector<TestedDevice> devices;
 #if MESHMUL_HAS_CUDA
   devices.push_back({"cuda", lazily([] { return cuda::open_devices()[0]; }), {}});
-  devices.push_back({"cuda_model", lazily([] { return !modelled_gpus().empty() ? modelled_gpus()[0] : throw ValueError("the model needs x86-64 with FMA"); }), {}, 4});
+  devices.push_back({"cuda_model",
+                     lazily([] {
+                       return !modelled_gpus().empty()
+                                  ? modelled_gpus()[0]
+                                  : throw ValueError("the model needs x86-64 with FMA");
+                     }),
+                     {},
+                     4});
 #endif
 #if MESHMUL_HAS_OPENCL
-  devices.push_back({"opencl", lazily([] { return std::make_shared<opencl::OpenclDevice>(opencl::find_devices().back()); }), {}});
+  devices.push_back(
+      {"opencl",
+       lazily([] { return std::make_shared<opencl::OpenclDevice>(opencl::find_devices().back()); }),
+       {}});
   // The tilings of a GPU, within tight limits.
-  devices.push_back({"opencl_gpu_model", lazily([] {
+  devices.push_back({"opencl_gpu_model",
+                     lazily([] {
                        opencl::Properties small = opencl::find_devices().back();
                        small.name += ", as a small GPU";
                        small.traits.uses_host_cores = false;
@@ -64,7 +77,9 @@ std::vector<TestedDevice> tested_gpus() {
                        small.max_group_size = 256;
                        small.models_wmma = true;
                        return std::make_shared<opencl::OpenclDevice>(small);
-                     }), {"general_tiled", "wmma_f16", "wmma_bf16"}, 4});
+                     }),
+                     {"general_tiled", "wmma_f16", "wmma_bf16"},
+                     4});
 #endif
   return devices;
 }

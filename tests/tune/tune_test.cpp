@@ -66,7 +66,9 @@ class Simulated final : public backend::HostDevice {
   struct Event final : backend::Event {
     explicit Event(double seconds) : seconds(seconds) {}
     void wait() const override {}
- double seconds_since(const backend::Event& earlier) const override { return seconds - static_cast<const Event&>(earlier).seconds; }
+    double seconds_since(const backend::Event& earlier) const override {
+      return seconds - static_cast<const Event&>(earlier).seconds;
+    }
     double seconds;
   };
 

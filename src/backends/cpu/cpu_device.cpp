@@ -76,7 +76,8 @@ std::vector<KernelDescription> describe_kernels(const KernelSets& sets) {
   std::vector<KernelDescription> all;
   for (const KernelSet* set : sets) {
     for (const KernelInfo& kernel : items(set->kernels))
-      all.push_back({kernel.name, "cpu", set->isa, "autokernel", kernel.a_type, kernel.b_type, kernel.c_type, false, set->has_run_on_hardware});
+      all.push_back({kernel.name, "cpu", set->isa, "autokernel", kernel.a_type, kernel.b_type,
+                     kernel.c_type, false, set->has_run_on_hardware});
   }
   return all;
 }

@@ -20,7 +20,7 @@ class CpuDevice final : public backend::HostDevice {
   std::unique_ptr<backend::Kernel> prepare(const Reduce& reduce) override;
   std::vector<Dims> weight_tiling(DType lhs, DType rhs, DType result, int64_t depth) const override;
 
- std::vector<KernelDescription> kernels() const override;
+  std::vector<KernelDescription> kernels() const override;
 
  private:
   KernelSets sets_;

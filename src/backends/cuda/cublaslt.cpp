@@ -24,10 +24,13 @@ class Cublaslt {
 
   void check(cublasStatus_t status) const {
     if (status == CUBLAS_STATUS_ALLOC_FAILED) throw MemoryError("cuBLASLt cannot allocate memory");
-    if (status != CUBLAS_STATUS_SUCCESS) throw Error(concat("cuBLASLt: ", cublasLtGetStatusString(status)));
+    if (status != CUBLAS_STATUS_SUCCESS)
+      throw Error(concat("cuBLASLt: ", cublasLtGetStatusString(status)));
   }
 
-  SharedLibrary library = {variable, {concat("libcublasLt.so.", CUBLAS_VER_MAJOR), concat("/usr/local/cuda/lib64/libcublasLt.so.", CUBLAS_VER_MAJOR)}};
+  SharedLibrary library = {variable,
+                           {concat("libcublasLt.so.", CUBLAS_VER_MAJOR),
+                            concat("/usr/local/cuda/lib64/libcublasLt.so.", CUBLAS_VER_MAJOR)}};
   // NOLINTBEGIN(readability-identifier-naming)
   MESHMUL_IMPORT(cublasLtCreate);
   MESHMUL_IMPORT(cublasLtGetVersion);
@@ -66,8 +69,12 @@ std::optional<cudaDataType> data_type(DType type) {
 
 bool is_supported(const Problem& problem) {
   const DType type = problem.a_type;
-  const bool fits = std::max({problem.m.extent, problem.n.extent, problem.k.extent, a_of(problem).pitch(), b_of(problem).pitch(), c_of(problem).pitch()}) <= INT32_MAX && problem.batch.extent <= UINT16_MAX;
-  return fits && type == problem.b_type && type != DType::i32 && data_type(type) && problem.sum_type == accumulator_type(type, type) &&
+  const bool fits =
+      std::max({problem.m.extent, problem.n.extent, problem.k.extent, a_of(problem).pitch(),
+                b_of(problem).pitch(), c_of(problem).pitch()}) <= INT32_MAX &&
+      problem.batch.extent <= UINT16_MAX;
+  return fits && type == problem.b_type && type != DType::i32 && data_type(type) &&
+         problem.sum_type == accumulator_type(type, type) &&
          !(is_complex(type) && (problem.conjugate_a || problem.conjugate_b));
 }
 
@@ -75,7 +82,10 @@ class Matmul {
  public:
   Matmul(Cublaslt& lt, const Problem& problem) : lt_(lt), sum_type_(problem.sum_type) {
     const bool is_tf32 = problem.precision == Precision::tf32 && problem.a_type == DType::f32;
-    const cublasComputeType_t compute = sum_type_ == DType::i32 ? CUBLAS_COMPUTE_32I : real_type(sum_type_) == DType::f64 ? CUBLAS_COMPUTE_64F : is_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    const cublasComputeType_t compute = sum_type_ == DType::i32              ? CUBLAS_COMPUTE_32I
+                                        : real_type(sum_type_) == DType::f64 ? CUBLAS_COMPUTE_64F
+                                        : is_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                  : CUBLAS_COMPUTE_32F;
     cublasLtMatmulDesc_t operation = nullptr;
     lt.check(lt.cublasLtMatmulDescCreate(&operation, compute, *data_type(sum_type_)));
     operation_ = {operation, lt.cublasLtMatmulDescDestroy};
@@ -93,26 +103,36 @@ class Matmul {
 
   void run(const Arguments& arguments, int64_t number) const {
     const cublasLtMatmulHeuristicResult_t& chosen = algorithms_[number];
-    const auto workspace = chosen.workspaceSize > 0 ? lt_.stream.allocate(chosen.workspaceSize) : nullptr;
+    const auto workspace =
+        chosen.workspaceSize > 0 ? lt_.stream.allocate(chosen.workspaceSize) : nullptr;
     const auto factor = [&](const long (&bits)[2]) {
-      return sum_type_ == DType::c64 ? std::array<long, 2>{bits[0] | bits[1] << 32, 0} : std::array{bits[0], bits[1]};
+      return sum_type_ == DType::c64 ? std::array<long, 2>{bits[0] | bits[1] << 32, 0}
+                                     : std::array{bits[0], bits[1]};
     };
     alignas(16) const auto alpha = factor(arguments.alpha);
     alignas(16) const auto beta = factor(arguments.beta);
     const Current current = lt_.stream.make_current();
-    lt_.check(lt_.cublasLtMatmul(lt_.handle, operation_.get(), alpha.data(), arguments.arrays[array_b], layouts_[0].get(), arguments.arrays[array_a], layouts_[1].get(), beta.data(),
-        arguments.arrays[array_c], layouts_[2].get(), arguments.arrays[array_c], layouts_[2].get(), &chosen.algo, workspace ? workspace->data() : nullptr, chosen.workspaceSize, lt_.stream.handle()));
+    lt_.check(lt_.cublasLtMatmul(
+        lt_.handle, operation_.get(), alpha.data(), arguments.arrays[array_b], layouts_[0].get(),
+        arguments.arrays[array_a], layouts_[1].get(), beta.data(), arguments.arrays[array_c],
+        layouts_[2].get(), arguments.arrays[array_c], layouts_[2].get(), &chosen.algo,
+        workspace ? workspace->data() : nullptr, chosen.workspaceSize, lt_.stream.handle()));
   }
 
  private:
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> layout_of(const Matrices& array) const {
     const bool is_along_depth = array.is_along_depth();
     cublasLtMatrixLayout_t layout = nullptr;
-    lt_.check(lt_.cublasLtMatrixLayoutCreate(&layout, *data_type(array.type), is_along_depth ? array.depth : array.lines, is_along_depth ? array.lines : array.depth, array.pitch()));
+    lt_.check(lt_.cublasLtMatrixLayoutCreate(
+        &layout, *data_type(array.type), is_along_depth ? array.depth : array.lines,
+        is_along_depth ? array.lines : array.depth, array.pitch()));
     std::shared_ptr<cublasLtMatrixLayoutOpaque_t> owned(layout, lt_.cublasLtMatrixLayoutDestroy);
     const auto count = static_cast<std::int32_t>(array.batches);
-    lt_.check(lt_.cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, sizeof count));
-    lt_.check(lt_.cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &array.batch_stride, sizeof array.batch_stride));
+    lt_.check(lt_.cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                                                   &count, sizeof count));
+    lt_.check(lt_.cublasLtMatrixLayoutSetAttribute(layout,
+                                                   CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                                   &array.batch_stride, sizeof array.batch_stride));
     return owned;
   }
 
@@ -120,10 +140,14 @@ class Matmul {
     cublasLtMatmulPreference_t preference = nullptr;
     lt_.check(lt_.cublasLtMatmulPreferenceCreate(&preference));
     const std::shared_ptr<void> owner(preference, lt_.cublasLtMatmulPreferenceDestroy);
-    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t which, auto value) { lt_.check(lt_.cublasLtMatmulPreferenceSetAttribute(preference, which, &value, sizeof value)); };
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t which, auto value) {
+      lt_.check(lt_.cublasLtMatmulPreferenceSetAttribute(preference, which, &value, sizeof value));
+    };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_bytes});
     // Slices of K must not be added up in a 16-bit result.
-    if (problem.c_type != sum_type_) prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    if (problem.c_type != sum_type_)
+      prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+             std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     const auto alignment_of = [](const Matrices& array) {
       const int64_t bytes = (array.pitch() | array.batch_stride) * itemsize(array.type) | 64;
       return static_cast<std::uint32_t>(bytes & -bytes);
@@ -135,8 +159,11 @@ class Matmul {
     algorithms_.resize(max_algorithms);
     int count = 0;
     const Current current = lt_.stream.make_current();
-    const cublasStatus_t status = lt_.cublasLtMatmulAlgoGetHeuristic(lt_.handle, operation_.get(), layouts_[0].get(), layouts_[1].get(), layouts_[2].get(), layouts_[2].get(), preference, max_algorithms, algorithms_.data(), &count);
-    const bool is_refused = status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
+    const cublasStatus_t status = lt_.cublasLtMatmulAlgoGetHeuristic(
+        lt_.handle, operation_.get(), layouts_[0].get(), layouts_[1].get(), layouts_[2].get(),
+        layouts_[2].get(), preference, max_algorithms, algorithms_.data(), &count);
+    const bool is_refused =
+        status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
     if (!is_refused) lt_.check(status);
     algorithms_.resize(is_refused ? 0 : count);
   }
@@ -160,22 +187,29 @@ Cublaslt* open_cublaslt(Stream& stream) {
 }
 
 Method cublaslt_method() {
-  return {.description = {.name = "cublaslt", .platform = "cuda", .isa = "sm_80", .group = "reference"},
-          .role = Role::library,
-          .needs = {.alignment = 1, .has_bytes_along_depth = true, .stores_plainly = true},
-          .runs_on = [](const GpuDevice& device) { return as_cuda(device).cublaslt() != nullptr; },
-          .propose = [](const GpuDevice& device, const Problem& problem) {
-            std::vector<Parameters> all(is_supported(problem) ? Matmul(*as_cuda(device).cublaslt(), problem).algorithms() : 0);
+  return {
+      .description = {.name = "cublaslt", .platform = "cuda", .isa = "sm_80", .group = "reference"},
+      .role = Role::library,
+      .needs = {.alignment = 1, .has_bytes_along_depth = true, .stores_plainly = true},
+      .runs_on = [](const GpuDevice& device) { return as_cuda(device).cublaslt() != nullptr; },
+      .propose =
+          [](const GpuDevice& device, const Problem& problem) {
+            std::vector<Parameters> all(
+                is_supported(problem) ? Matmul(*as_cuda(device).cublaslt(), problem).algorithms()
+                                      : 0);
             for (size_t i = 0; i < all.size(); ++i) all[i]["algorithm"] = static_cast<int64_t>(i);
             return all;
           },
-          .prepare = [](GpuDevice& device, const Problem& problem, Parameters& parameters) -> Launcher {
-            const Matmul matmul(*as_cuda(device).cublaslt(), problem);
-            return [matmul, number = settle(parameters, "algorithm", 0, matmul.algorithms() - 1)](const Arguments& arguments) { matmul.run(arguments, number); };
-          },
-          .version = [](const GpuDevice& device) {
+      .prepare = [](GpuDevice& device, const Problem& problem, Parameters& parameters) -> Launcher {
+        const Matmul matmul(*as_cuda(device).cublaslt(), problem);
+        return [matmul, number = settle(parameters, "algorithm", 0, matmul.algorithms() - 1)](
+                   const Arguments& arguments) { matmul.run(arguments, number); };
+      },
+      .version =
+          [](const GpuDevice& device) {
             const size_t version = as_cuda(device).cublaslt()->cublasLtGetVersion();
-            return concat("cuBLASLt ", version / 10000, '.', version / 100 % 100, '.', version % 100);
+            return concat("cuBLASLt ", version / 10000, '.', version / 100 % 100, '.',
+                          version % 100);
           }};
 }
 

@@ -29,7 +29,8 @@ void find_devices(Family& family) {
   int version = 0;
   MESHMUL_CUDA(driver, cuDriverGetVersion, &version);
   if (version / 1000 < CUDA_VERSION / 1000)
-    throw ValueError(concat("the NVIDIA driver is for CUDA ", version / 1000, ", and this build needs ", CUDA_VERSION / 1000));
+    throw ValueError(concat("the NVIDIA driver is for CUDA ", version / 1000,
+                            ", and this build needs ", CUDA_VERSION / 1000));
   MESHMUL_CUDA(driver, cuInit, 0);
   int count = 0;
   MESHMUL_CUDA(driver, cuDeviceGetCount, &count);
@@ -39,7 +40,9 @@ void find_devices(Family& family) {
     auto found = std::make_shared<CudaDevice>(family, device);
     if (found->capability() >= oldest_capability) family.devices.push_back(std::move(found));
   }
-  if (family.devices.empty()) throw ValueError(concat("none of the ", count, " NVIDIA GPUs is sm_", oldest_capability, " or later"));
+  if (family.devices.empty())
+    throw ValueError(
+        concat("none of the ", count, " NVIDIA GPUs is sm_", oldest_capability, " or later"));
 }
 
 }  // namespace
@@ -50,22 +53,28 @@ std::vector<std::shared_ptr<backend::Device>> open_devices() {
     family = std::make_unique<Family>();
     find_devices(*family);
   } catch (const Error& error) {
-    throw ValueError(family ? error.what() : concat("install NVIDIA's driver (", error.what(), ")"));
+    throw ValueError(family ? error.what()
+                            : concat("install NVIDIA's driver (", error.what(), ")"));
   }
   const auto& devices = family.release()->devices;
   return {devices.begin(), devices.end()};
 }
 
 CudaDevice::CudaDevice(Family& family, CUdevice device) : family_(family), device_(device) {
-  const auto attribute = [&](CUdevice_attribute which) { return attribute_of(driver(), device, which); };
+  const auto attribute = [&](CUdevice_attribute which) {
+    return attribute_of(driver(), device, which);
+  };
   char name[256] = {};
   MESHMUL_CUDA(driver(), cuDeviceGetName, name, sizeof name - 1, device);
   name_ = name;
-  capability_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  hardware_ = {.units = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), .group_size = general_threads};
+  capability_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  hardware_ = {.units = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+               .group_size = general_threads};
   size_t memory = 0;
   MESHMUL_CUDA(driver(), cuDeviceTotalMem, &memory, device);
-  traits_ = {.memory_bytes = static_cast<int64_t>(memory), .cache_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
+  traits_ = {.memory_bytes = static_cast<int64_t>(memory),
+             .cache_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
 }
 
 backend::Description CudaDevice::describe() const {
@@ -101,12 +110,18 @@ void CudaDevice::hold_back() {
 }
 
 void CudaDevice::Streams::precede(std::uintptr_t other) const {
-  device.stream().precede(reinterpret_cast<CUstream>(other), device.stream());  // NOLINT(*-int-to-ptr)
+  device.stream().precede(reinterpret_cast<CUstream>(other),
+                          device.stream());  // NOLINT(*-int-to-ptr)
 }
 
 GroupLauncher CudaDevice::general_kernel(General kernel, DType sum_type) {
-  const std::string name = kernel == General::dot ? concat("general_dot_", sum_type) : kernel == General::map_any ? "general_map_any" : "general_map_f32";
-  return [&stream = stream(), function = stream().load(Module::general, name, general_block)](const Arguments& arguments, int64_t groups) { stream.launch(function, groups, &arguments); };
+  const std::string name = kernel == General::dot       ? concat("general_dot_", sum_type)
+                           : kernel == General::map_any ? "general_map_any"
+                                                        : "general_map_f32";
+  return [&stream = stream(), function = stream().load(Module::general, name, general_block)](
+             const Arguments& arguments, int64_t groups) {
+    stream.launch(function, groups, &arguments);
+  };
 }
 
 }  // namespace meshmul::cuda

@@ -15,9 +15,15 @@ class CudaDevice final : public GpuDevice {
 
   backend::Description describe() const override;
   backend::Traits traits() const override { return traits_; }
-  std::shared_ptr<backend::Buffer> allocate(size_t bytes) override { return stream().allocate(bytes); }
-  void upload(void* to, const void* host, size_t bytes) override { stream().upload(to, host, bytes); }
-  void download(void* host, const void* from, size_t bytes) override { stream().download(host, from, bytes); }
+  std::shared_ptr<backend::Buffer> allocate(size_t bytes) override {
+    return stream().allocate(bytes);
+  }
+  void upload(void* to, const void* host, size_t bytes) override {
+    stream().upload(to, host, bytes);
+  }
+  void download(void* host, const void* from, size_t bytes) override {
+    stream().download(host, from, bytes);
+  }
   void receive(void* to, Device& sender, const void* from, size_t bytes) override;
   backend::Collectives* route_to(const Device& receiver) override;
   void clear(void* data, size_t bytes) override { stream().clear(data, bytes); }
@@ -42,7 +48,9 @@ class CudaDevice final : public GpuDevice {
   struct Streams final : backend::ForeignStreams {
     explicit Streams(const CudaDevice& device) : device(device) {}
     int ordinal() const override { return device.handle(); }
-    std::uintptr_t own() const override { return reinterpret_cast<std::uintptr_t>(device.stream().handle()); }
+    std::uintptr_t own() const override {
+      return reinterpret_cast<std::uintptr_t>(device.stream().handle());
+    }
     void precede(std::uintptr_t other) const override;
     void wait_for_all() const override { device.stream().wait_for_all(); }
     const CudaDevice& device;
@@ -59,6 +67,8 @@ class CudaDevice final : public GpuDevice {
   Lazy<Cublaslt*> cublaslt_;
 };
 
-inline const CudaDevice& as_cuda(const GpuDevice& device) { return static_cast<const CudaDevice&>(device); }
+inline const CudaDevice& as_cuda(const GpuDevice& device) {
+  return static_cast<const CudaDevice&>(device);
+}
 
 }  // namespace meshmul::cuda

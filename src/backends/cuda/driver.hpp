@@ -55,12 +55,15 @@ struct Driver {
   void check(CUresult status, const char* call) const;
 };
 
-#define MESHMUL_CUDA(driver, function, ...) (driver).check((driver).function(__VA_ARGS__), #function)
+#define MESHMUL_CUDA(driver, function, ...) \
+  (driver).check((driver).function(__VA_ARGS__), #function)
 
 /// Makes a context this thread's while it lives, and then restores the caller's own.
 class Current {
  public:
-  Current(const Driver& driver, CUcontext context) : driver_(driver) { MESHMUL_CUDA(driver, cuCtxPushCurrent, context); }
+  Current(const Driver& driver, CUcontext context) : driver_(driver) {
+    MESHMUL_CUDA(driver, cuCtxPushCurrent, context);
+  }
   Current(const Current&) = delete;
   Current& operator=(const Current&) = delete;
   ~Current() {

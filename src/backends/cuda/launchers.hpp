@@ -9,12 +9,15 @@ namespace meshmul::cuda {
 std::string layout_suffix(const Problem& problem);
 
 /// A kernel that takes a Product, and has one block for each tile.
-Launcher prepare_tiles(const CudaDevice& device, const Problem& problem, Module module, const std::string& name, const Block& block);
+Launcher prepare_tiles(const CudaDevice& device, const Problem& problem, Module module,
+                       const std::string& name, const Block& block);
 
 /// A persistent wgmma kernel, in clusters of one block or two.
-Launcher prepare_hopper(const CudaDevice& device, const Problem& problem, const std::string& name, const Block& block, unsigned cluster_size);
+Launcher prepare_hopper(const CudaDevice& device, const Problem& problem, const std::string& name,
+                        const Block& block, unsigned cluster_size);
 
 /// Emulated FP32, whose product of pieces `prepare_pieces` prepares.
-Launcher prepare_emulated(const CudaDevice& device, const Problem& problem, const std::function<Launcher(const Problem&)>& prepare_pieces);
+Launcher prepare_emulated(const CudaDevice& device, const Problem& problem,
+                          const std::function<Launcher(const Problem&)>& prepare_pieces);
 
 }  // namespace meshmul::cuda

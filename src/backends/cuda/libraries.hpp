@@ -16,7 +16,8 @@ Method cublaslt_method();
 /// Throws ValueError if the user named a library in this variable, and it failed to load.
 inline void report_if_chosen(const char* variable, const Error& failure) {
   const char* chosen = std::getenv(variable);
-  if (chosen != nullptr && *chosen != 0 && std::string_view(chosen) != "none") throw ValueError(failure.what());
+  if (chosen != nullptr && *chosen != 0 && std::string_view(chosen) != "none")
+    throw ValueError(failure.what());
 }
 
 }  // namespace meshmul::cuda

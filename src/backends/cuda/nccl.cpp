@@ -25,10 +25,12 @@ struct Library {
 
 class Nccl final : public backend::Collectives {
  public:
-  explicit Nccl(const std::vector<std::shared_ptr<CudaDevice>>& devices) : devices_(devices), communicators_(devices.size()) {
+  explicit Nccl(const std::vector<std::shared_ptr<CudaDevice>>& devices)
+      : devices_(devices), communicators_(devices.size()) {
     std::vector<int> ordinals;
     for (const auto& device : devices) ordinals.push_back(device->handle());
-    check(nccl_.ncclCommInitAll(communicators_.data(), static_cast<int>(ordinals.size()), ordinals.data()));
+    check(nccl_.ncclCommInitAll(communicators_.data(), static_cast<int>(ordinals.size()),
+                                ordinals.data()));
   }
 
   void exchange(backend::Pattern /*pattern*/, std::span<const backend::Message> messages) override {
@@ -38,8 +40,12 @@ class Nccl final : public backend::Collectives {
     for (const backend::Message& message : messages) {
       const int sender = rank_of(message.sender);
       const int receiver = rank_of(message.receiver);
-      if (status == ncclSuccess) status = nccl_.ncclSend(message.from, message.bytes, ncclUint8, receiver, communicators_[sender], devices_[sender]->stream().handle());
-      if (status == ncclSuccess) status = nccl_.ncclRecv(message.to, message.bytes, ncclUint8, sender, communicators_[receiver], devices_[receiver]->stream().handle());
+      if (status == ncclSuccess)
+        status = nccl_.ncclSend(message.from, message.bytes, ncclUint8, receiver,
+                                communicators_[sender], devices_[sender]->stream().handle());
+      if (status == ncclSuccess)
+        status = nccl_.ncclRecv(message.to, message.bytes, ncclUint8, sender,
+                                communicators_[receiver], devices_[receiver]->stream().handle());
     }
     const ncclResult_t ending = nccl_.ncclGroupEnd();
     check(status != ncclSuccess ? status : ending);
@@ -47,7 +53,10 @@ class Nccl final : public backend::Collectives {
 
  private:
   int rank_of(const meshmul::Device& device) const {
-    return static_cast<int>(std::find_if(devices_.begin(), devices_.end(), [&](const auto& own) { return own.get() == &backend_of(device); }) - devices_.begin());
+    return static_cast<int>(
+        std::find_if(devices_.begin(), devices_.end(),
+                     [&](const auto& own) { return own.get() == &backend_of(device); }) -
+        devices_.begin());
   }
 
   void check(ncclResult_t status) const {
@@ -75,6 +84,9 @@ backend::Collectives* open_nccl(const std::vector<std::shared_ptr<CudaDevice>>& 
 
 #else
 
-meshmul::backend::Collectives* meshmul::cuda::open_nccl(const std::vector<std::shared_ptr<CudaDevice>>& /*devices*/) { return nullptr; }
+meshmul::backend::Collectives* meshmul::cuda::open_nccl(
+    const std::vector<std::shared_ptr<CudaDevice>>& /*devices*/) {
+  return nullptr;
+}
 
 #endif

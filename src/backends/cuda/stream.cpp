@@ -6,7 +6,9 @@
 #include "meshmul/error.hpp"
 
 // The build embeds each module's machine code.
-extern "C" const char meshmul_general_fatbin[], meshmul_ladder_fatbin[], meshmul_warptiling_fatbin[], meshmul_mma_fatbin[], meshmul_wgmma_fatbin[], meshmul_emulated_fatbin[];
+extern "C" const char meshmul_general_fatbin[], meshmul_ladder_fatbin[],
+    meshmul_warptiling_fatbin[], meshmul_mma_fatbin[], meshmul_wgmma_fatbin[],
+    meshmul_emulated_fatbin[];
 
 namespace meshmul::cuda {
 namespace {
@@ -20,7 +22,16 @@ struct LaunchShape {
   LaunchShape(const Block& block, unsigned blocks, unsigned cluster_size, CUstream stream) {
     cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     cluster.value.clusterDim = {cluster_size, 1, 1};
-    config = {blocks, 1, 1, static_cast<unsigned>(block.threads), 1, 1, static_cast<unsigned>(block.shared_bytes), stream, &cluster, cluster_size > 1 ? 1U : 0U};
+    config = {blocks,
+              1,
+              1,
+              static_cast<unsigned>(block.threads),
+              1,
+              1,
+              static_cast<unsigned>(block.shared_bytes),
+              stream,
+              &cluster,
+              cluster_size > 1 ? 1U : 0U};
   }
   LaunchShape(const LaunchShape&) = delete;
 };
@@ -29,7 +40,8 @@ struct LaunchShape {
 
 class Stream::Event final : public backend::Event {
  public:
-  Event(const Stream& stream, unsigned flags) : stream_(stream), event_(nullptr, stream.driver_.cuEventDestroy) {
+  Event(const Stream& stream, unsigned flags)
+      : stream_(stream), event_(nullptr, stream.driver_.cuEventDestroy) {
     const Current current = stream.make_current();
     CUevent event = nullptr;
     MESHMUL_CUDA(stream.driver_, cuEventCreate, &event, flags);
@@ -48,7 +60,8 @@ class Stream::Event final : public backend::Event {
     wait();
     const Current current = stream_.make_current();
     float milliseconds = 0;
-    MESHMUL_CUDA(stream_.driver_, cuEventElapsedTime, &milliseconds, static_cast<const Event&>(earlier).handle(), handle());
+    MESHMUL_CUDA(stream_.driver_, cuEventElapsedTime, &milliseconds,
+                 static_cast<const Event&>(earlier).handle(), handle());
     return milliseconds / 1e3;
   }
 
@@ -63,14 +76,18 @@ class Stream::Buffer final : public backend::Buffer {
   Buffer(const Stream& stream, size_t bytes) : stream_(stream) {
     const Driver& driver = stream.driver_;
     const Current current = stream.make_current();
-    const auto attempt = [&] { return driver.cuMemAllocFromPoolAsync(&address_, std::max<size_t>(bytes, 1), stream.pool_, stream.stream_); };
+    const auto attempt = [&] {
+      return driver.cuMemAllocFromPoolAsync(&address_, std::max<size_t>(bytes, 1), stream.pool_,
+                                            stream.stream_);
+    };
     CUresult status = attempt();
     if (status == CUDA_ERROR_OUT_OF_MEMORY) {
       MESHMUL_CUDA(driver, cuStreamSynchronize, stream.stream_);
       MESHMUL_CUDA(driver, cuMemPoolTrimTo, stream.pool_, 0);
       status = attempt();
     }
-    if (status == CUDA_ERROR_OUT_OF_MEMORY) throw MemoryError(concat("cannot allocate ", bytes, " bytes of GPU memory"));
+    if (status == CUDA_ERROR_OUT_OF_MEMORY)
+      throw MemoryError(concat("cannot allocate ", bytes, " bytes of GPU memory"));
     driver.check(status, "cuMemAllocFromPoolAsync");
   }
   Buffer(const Buffer&) = delete;
@@ -112,7 +129,9 @@ Stream::Stream(const Driver& driver, CUdevice device) : driver_(driver) {
   }
 }
 
-std::shared_ptr<backend::Buffer> Stream::allocate(size_t bytes) { return std::make_shared<Buffer>(*this, bytes); }
+std::shared_ptr<backend::Buffer> Stream::allocate(size_t bytes) {
+  return std::make_shared<Buffer>(*this, bytes);
+}
 
 Stream::Stage& Stream::take_stage(size_t bytes) {
   if (stages_[current_stage_].used + bytes > stage_bytes) {
@@ -132,7 +151,8 @@ void Stream::upload(void* to, const void* host, size_t bytes) {
     const size_t piece = std::min(stage_bytes, bytes - done);
     Stage& stage = take_stage(piece);
     std::memcpy(stage.memory + stage.used, static_cast<const std::byte*>(host) + done, piece);
-    MESHMUL_CUDA(driver_, cuMemcpyHtoDAsync, on_device(to) + done, stage.memory + stage.used, piece, stream_);
+    MESHMUL_CUDA(driver_, cuMemcpyHtoDAsync, on_device(to) + done, stage.memory + stage.used, piece,
+                 stream_);
     MESHMUL_CUDA(driver_, cuEventRecord, stage.done, stream_);
     stage.used += round_up(static_cast<int64_t>(piece), 64);
   }
@@ -144,14 +164,16 @@ void Stream::download(void* host, const void* from, size_t bytes) {
   const auto stage_for = [&](size_t done) -> Stage& { return stages_[done / stage_bytes % 2]; };
   const auto start = [&](size_t done) {
     if (done >= bytes) return;
-    MESHMUL_CUDA(driver_, cuMemcpyDtoHAsync, stage_for(done).memory, on_device(from) + done, std::min(stage_bytes, bytes - done), stream_);
+    MESHMUL_CUDA(driver_, cuMemcpyDtoHAsync, stage_for(done).memory, on_device(from) + done,
+                 std::min(stage_bytes, bytes - done), stream_);
     MESHMUL_CUDA(driver_, cuEventRecord, stage_for(done).done, stream_);
   };
   start(0);
   for (size_t done = 0; done < bytes; done += stage_bytes) {
     start(done + stage_bytes);
     MESHMUL_CUDA(driver_, cuEventSynchronize, stage_for(done).done);
-    std::memcpy(static_cast<std::byte*>(host) + done, stage_for(done).memory, std::min(stage_bytes, bytes - done));
+    std::memcpy(static_cast<std::byte*>(host) + done, stage_for(done).memory,
+                std::min(stage_bytes, bytes - done));
   }
 }
 
@@ -160,7 +182,8 @@ void Stream::receive(void* to, Stream& sender, const void* from, size_t bytes) {
   sender.precede(stream_, *this);
   {
     const Current current = make_current();
-    MESHMUL_CUDA(driver_, cuMemcpyPeerAsync, on_device(to), context_, on_device(from), sender.context_, bytes, stream_);
+    MESHMUL_CUDA(driver_, cuMemcpyPeerAsync, on_device(to), context_, on_device(from),
+                 sender.context_, bytes, stream_);
   }
   precede(sender.stream_, sender);  // which could otherwise reuse the memory too soon
 }
@@ -170,7 +193,9 @@ void Stream::clear(void* data, size_t bytes) {
   if (bytes > 0) MESHMUL_CUDA(driver_, cuMemsetD8Async, on_device(data), 0, bytes, stream_);
 }
 
-std::unique_ptr<backend::Event> Stream::record() const { return std::make_unique<Event>(*this, CU_EVENT_DEFAULT); }
+std::unique_ptr<backend::Event> Stream::record() const {
+  return std::make_unique<Event>(*this, CU_EVENT_DEFAULT);
+}
 
 void Stream::precede(CUstream other, const Stream& owner) const {
   const Event event(*this, CU_EVENT_DISABLE_TIMING);
@@ -184,19 +209,27 @@ void Stream::wait_for_all() const {
 }
 
 Function Stream::load(Module module, const std::string& name, const Block& block) {
-  constexpr std::array images = {meshmul_general_fatbin, meshmul_ladder_fatbin, meshmul_warptiling_fatbin, meshmul_mma_fatbin, meshmul_wgmma_fatbin, meshmul_emulated_fatbin};
+  constexpr std::array images = {meshmul_general_fatbin,    meshmul_ladder_fatbin,
+                                 meshmul_warptiling_fatbin, meshmul_mma_fatbin,
+                                 meshmul_wgmma_fatbin,      meshmul_emulated_fatbin};
   const std::scoped_lock lock(module_mutex_);
   const Current current = make_current();
   CUmodule& loaded = modules_[static_cast<size_t>(module)];
-  if (loaded == nullptr) MESHMUL_CUDA(driver_, cuModuleLoadData, &loaded, images[static_cast<size_t>(module)]);
+  if (loaded == nullptr)
+    MESHMUL_CUDA(driver_, cuModuleLoadData, &loaded, images[static_cast<size_t>(module)]);
   Function function = {nullptr, block};
   MESHMUL_CUDA(driver_, cuModuleGetFunction, &function.handle, loaded, name.c_str());
-  if (block.shared_bytes > 0) MESHMUL_CUDA(driver_, cuFuncSetAttribute, function.handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, block.shared_bytes);
+  if (block.shared_bytes > 0)
+    MESHMUL_CUDA(driver_, cuFuncSetAttribute, function.handle,
+                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, block.shared_bytes);
   return function;
 }
 
-void Stream::launch(const Function& function, int64_t blocks, const void* parameters, unsigned cluster_size) const {
-  if (blocks > INT32_MAX) throw ValueError(concat("the operation needs ", blocks, " thread blocks, and a GPU takes ", INT32_MAX));
+void Stream::launch(const Function& function, int64_t blocks, const void* parameters,
+                    unsigned cluster_size) const {
+  if (blocks > INT32_MAX)
+    throw ValueError(
+        concat("the operation needs ", blocks, " thread blocks, and a GPU takes ", INT32_MAX));
   const LaunchShape shape(function.block, static_cast<unsigned>(blocks), cluster_size, stream_);
   void* pointers[] = {const_cast<void*>(parameters)};
   const Current current = make_current();

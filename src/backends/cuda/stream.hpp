@@ -41,7 +41,8 @@ class Stream {
 
   Function load(Module module, const std::string& name, const Block& block);
   /// `parameters` is the kernel's one argument.
-  void launch(const Function& function, int64_t blocks, const void* parameters, unsigned cluster_size = 1) const;
+  void launch(const Function& function, int64_t blocks, const void* parameters,
+              unsigned cluster_size = 1) const;
   /// How many such clusters can run at once.
   int count_clusters(const Function& function, unsigned cluster_size) const;
 

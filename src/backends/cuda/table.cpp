@@ -24,48 +24,68 @@ bool applies(const Entry& entry, const Problem& problem) {
   // Below this depth, the pieces' error could pass FP32's bound.
   if (entry.precision == Precision::emulated && problem.k.extent < piece_run) return false;
   // The kernels count lines and depth in 32 bits, and the emulated ones double the depth.
-  const bool fits = std::max({problem.m.extent, problem.n.extent, problem.k.extent, count_tiles(problem, 64, 64)}) < 1 << 29;
-  return fits && problem.a_type == entry.type && problem.b_type == entry.type && problem.sum_type == accumulator_type(entry.type, entry.type) &&
+  const bool fits = std::max({problem.m.extent, problem.n.extent, problem.k.extent,
+                              count_tiles(problem, 64, 64)}) < 1 << 29;
+  return fits && problem.a_type == entry.type && problem.b_type == entry.type &&
+         problem.sum_type == accumulator_type(entry.type, entry.type) &&
          (!entry.precision || entry.precision == problem.precision);
 }
 
 /// All but `prepare`. With `blocks_in_unit`, the kernel takes slices until that many run at once.
-Method outline(const Entry& entry, const char* group, const Block& block, Needs needs, int64_t blocks_in_unit) {
-  return {.description = {entry.name, "cuda", "sm_80", group, entry.type, entry.type, accumulator_type(entry.type, entry.type), false, entry.has_run_on_hardware},
-          .role = Role::production,
-          .needs = needs,
-          .runs_on = [](const GpuDevice&) { return true; },
-          .propose = [=](const GpuDevice& device, const Problem& problem) -> std::vector<Parameters> {
-            if (!applies(entry, problem)) return {};
-            if (blocks_in_unit == 0 || entry.precision == Precision::emulated) return {{}};
-            return {{{"slices", slices_for(problem, count_tiles(problem, block.rows, block.columns), blocks_in_unit * device.hardware().units, min_slice_depth)}}};
-          },
-          .prepare = {}};
+Method outline(const Entry& entry, const char* group, const Block& block, Needs needs,
+               int64_t blocks_in_unit) {
+  return {
+      .description = {entry.name, "cuda", "sm_80", group, entry.type, entry.type,
+                      accumulator_type(entry.type, entry.type), false, entry.has_run_on_hardware},
+      .role = Role::production,
+      .needs = needs,
+      .runs_on = [](const GpuDevice&) { return true; },
+      .propose = [=](const GpuDevice& device, const Problem& problem) -> std::vector<Parameters> {
+        if (!applies(entry, problem)) return {};
+        if (blocks_in_unit == 0 || entry.precision == Precision::emulated) return {{}};
+        return {
+            {{"slices", slices_for(problem, count_tiles(problem, block.rows, block.columns),
+                                   blocks_in_unit * device.hardware().units, min_slice_depth)}}};
+      },
+      .prepare = {}};
 }
 
 Method lesson(const Entry& entry, const Block& block, int64_t alignment) {
   Method method = outline(entry, entry.name, block, {.alignment = alignment}, 0);
   method.role = Role::lesson;
-  method.prepare = [=](GpuDevice& device, const Problem& problem, Parameters&) { return prepare_tiles(as_cuda(device), problem, Module::ladder, concat("sgemm_", entry.name), block); };
+  method.prepare = [=](GpuDevice& device, const Problem& problem, Parameters&) {
+    return prepare_tiles(as_cuda(device), problem, Module::ladder, concat("sgemm_", entry.name),
+                         block);
+  };
   return method;
 }
 
 Method warptiling(const Entry& entry) {
   Method method = outline(entry, entry.name, sgemm_block, {.alignment = 16, .slice_step = 8}, 2);
-  method.prepare = [](GpuDevice& device, const Problem& problem, Parameters&) { return prepare_tiles(as_cuda(device), problem, Module::warptiling, "sgemm_warptiling" + layout_suffix(problem), sgemm_block); };
+  method.prepare = [](GpuDevice& device, const Problem& problem, Parameters&) {
+    return prepare_tiles(as_cuda(device), problem, Module::warptiling,
+                         "sgemm_warptiling" + layout_suffix(problem), sgemm_block);
+  };
   return method;
 }
 
 Needs slab_needs(const Entry& entry) {
   if (entry.precision == Precision::emulated) return {.alignment = 1};
-  return {.alignment = 16, .is_along_depth = itemsize(entry.type) != 2, .slice_step = slab_row_bytes / itemsize(entry.type)};
+  return {.alignment = 16,
+          .is_along_depth = itemsize(entry.type) != 2,
+          .slice_step = slab_row_bytes / itemsize(entry.type)};
 }
 
 Method mma(const Entry& entry) {
   Method method = outline(entry, "mma", mma_block, slab_needs(entry), 1);
   method.prepare = [=](GpuDevice& device, const Problem& problem, Parameters&) {
-    const auto prepare = [&](const Problem& own) { return prepare_tiles(as_cuda(device), own, Module::mma, entry.name + layout_suffix(own), mma_block); };
-    return entry.precision == Precision::emulated ? prepare_emulated(as_cuda(device), problem, prepare) : prepare(problem);
+    const auto prepare = [&](const Problem& own) {
+      return prepare_tiles(as_cuda(device), own, Module::mma, entry.name + layout_suffix(own),
+                           mma_block);
+    };
+    return entry.precision == Precision::emulated
+               ? prepare_emulated(as_cuda(device), problem, prepare)
+               : prepare(problem);
   };
   return method;
 }
@@ -75,7 +95,8 @@ Method wgmma(const Entry& entry) {
   Method method = outline(entry, "wgmma", block, slab_needs(entry), 1);
   method.description.isa = "sm_90a";
   method.runs_on = [](const GpuDevice& device) { return as_cuda(device).capability() == 90; };
-  method.propose = [propose = method.propose, block](const GpuDevice& device, const Problem& problem) {
+  method.propose = [propose = method.propose, block](const GpuDevice& device,
+                                                     const Problem& problem) {
     std::vector<Parameters> all;
     // With few rows of tiles and an odd one out, a cluster's second block would often idle.
     const int64_t rows = ceil_div(problem.m.extent, block.rows);
@@ -90,8 +111,12 @@ Method wgmma(const Entry& entry) {
   };
   method.prepare = [=](GpuDevice& device, const Problem& problem, Parameters& parameters) {
     const auto size = static_cast<unsigned>(settle(parameters, "cluster", 1, 2));
-    const auto prepare = [&](const Problem& own) { return prepare_hopper(as_cuda(device), own, entry.name + layout_suffix(own), block, size); };
-    return entry.precision == Precision::emulated ? prepare_emulated(as_cuda(device), problem, prepare) : prepare(problem);
+    const auto prepare = [&](const Problem& own) {
+      return prepare_hopper(as_cuda(device), own, entry.name + layout_suffix(own), block, size);
+    };
+    return entry.precision == Precision::emulated
+               ? prepare_emulated(as_cuda(device), problem, prepare)
+               : prepare(problem);
   };
   return method;
 }
@@ -101,12 +126,17 @@ Method general_tiled() {
   method.description.name = tiled_name;
   method.needs = {.slice_step = 16};
   method.propose = [](const GpuDevice& device, const Problem& problem) -> std::vector<Parameters> {
-    return {{{"slices", slices_for(problem, count_tiles(problem, general_block.rows, general_block.columns), 2 * device.hardware().units, min_slice_depth)}}};
+    return {{{"slices",
+              slices_for(problem, count_tiles(problem, general_block.rows, general_block.columns),
+                         2 * device.hardware().units, min_slice_depth)}}};
   };
   method.prepare = [](GpuDevice& device, const Problem& problem, Parameters&) -> Launcher {
     Stream& stream = as_cuda(device).stream();
-    return [&stream, function = stream.load(Module::general, concat("general_tiled_", problem.sum_type), general_block),
-            tiles = count_tiles(problem, general_block.rows, general_block.columns)](const Arguments& arguments) { stream.launch(function, tiles, &arguments); };
+    return [&stream,
+            function = stream.load(Module::general, concat("general_tiled_", problem.sum_type),
+                                   general_block),
+            tiles = count_tiles(problem, general_block.rows, general_block.columns)](
+               const Arguments& arguments) { stream.launch(function, tiles, &arguments); };
   };
   return method;
 }

@@ -8,7 +8,8 @@
 namespace meshmul::gpu {
 namespace {
 
-void describe(std::vector<int64_t>& table, int array, DType type, std::initializer_list<IndexMap> maps) {
+void describe(std::vector<int64_t>& table, int array, DType type,
+              std::initializer_list<IndexMap> maps) {
   int position = array * entry_size;
   table[position++] = static_cast<int>(type);
   for (const IndexMap& map : maps) {
@@ -21,14 +22,19 @@ void describe(std::vector<int64_t>& table, int array, DType type, std::initializ
 
 int64_t bits_of(double factor, DType sum_type) {
   if (!is_inexact(sum_type)) return static_cast<int64_t>(factor);
-  return real_type(sum_type) == DType::f32 ? std::bit_cast<std::uint32_t>(static_cast<float>(factor)) : std::bit_cast<int64_t>(factor);
+  return real_type(sum_type) == DType::f32
+             ? std::bit_cast<std::uint32_t>(static_cast<float>(factor))
+             : std::bit_cast<int64_t>(factor);
 }
 
 /// Whether `load_run` can read the operand.
 bool has_plain_runs(const Matrices& operand, DType sum_type, bool is_conjugate) {
-  const bool is_loadable = operand.type == sum_type || (sum_type == DType::f32 && (operand.type == DType::f16 || operand.type == DType::bf16)) ||
-                           (!is_inexact(sum_type) && (operand.type == DType::i8 || operand.type == DType::u8));
-  return is_loadable && !(is_conjugate && is_complex(sum_type)) && operand.is_plain(run_length * itemsize(operand.type));
+  const bool is_loadable =
+      operand.type == sum_type ||
+      (sum_type == DType::f32 && (operand.type == DType::f16 || operand.type == DType::bf16)) ||
+      (!is_inexact(sum_type) && (operand.type == DType::i8 || operand.type == DType::u8));
+  return is_loadable && !(is_conjugate && is_complex(sum_type)) &&
+         operand.is_plain(run_length * itemsize(operand.type));
 }
 
 Address address(const void* data) { return static_cast<Address>(const_cast<void*>(data)); }
@@ -43,8 +49,11 @@ Binding::Binding(backend::Device& device, const Problem& problem, DType own_type
   describe(table, array_b, problem.b_type, {batch.b, m.b, n.b, k.b});
   describe(table, array_c, problem.c_type, {batch.c, m.c, n.c});
   for (int i = 0; i < extras_; ++i) {
-    const auto along = [&](const Index& index) { return i < std::ssize(index.extras) ? index.extras[i] : IndexMap(); };
-    describe(table, first_extra + i, problem.epilogue.extra_types[i], {along(batch), along(m), along(n)});
+    const auto along = [&](const Index& index) {
+      return i < std::ssize(index.extras) ? index.extras[i] : IndexMap();
+    };
+    describe(table, first_extra + i, problem.epilogue.extra_types[i],
+             {along(batch), along(m), along(n)});
   }
   fixed_.first_step = static_cast<int>(table.size());
   for (const int64_t word : steps_of(problem.epilogue, own_type).words) table.push_back(word);

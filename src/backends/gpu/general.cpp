@@ -11,13 +11,16 @@ namespace meshmul::gpu {
 namespace {
 
 int64_t power_of_two_within(int64_t value, int64_t limit) {
-  return static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(std::clamp<int64_t>(value, 1, limit))));
+  return static_cast<int64_t>(
+      std::bit_floor(static_cast<std::uint64_t>(std::clamp<int64_t>(value, 1, limit))));
 }
 
 int64_t count_sums(const Problem& problem) { return count_tiles(problem, 1, 1); }
 
 /// Work-items that fill the device.
-int64_t capacity_of(const GpuDevice& device) { return device.hardware().units * device.hardware().group_size * 4; }
+int64_t capacity_of(const GpuDevice& device) {
+  return device.hardware().units * device.hardware().group_size * 4;
+}
 
 /// Of the operand that has more lines, since the other stays in the cache.
 bool reads_along_depth(const Problem& problem) {
@@ -29,29 +32,37 @@ int64_t best_lanes(const GpuDevice& device, const Problem& problem) {
   constexpr int64_t warp = 32;
   const int64_t size = device.hardware().group_size;
   const int64_t to_fill = capacity_of(device) / std::max<int64_t>(count_sums(problem), 1);
-  const int64_t wanted = reads_along_depth(problem) ? std::max(to_fill, warp) : std::min(to_fill, std::max(size / warp, size / std::max<int64_t>(count_sums(problem), 1)));
+  const int64_t wanted =
+      reads_along_depth(problem)
+          ? std::max(to_fill, warp)
+          : std::min(to_fill,
+                     std::max(size / warp, size / std::max<int64_t>(count_sums(problem), 1)));
   return power_of_two_within(std::min(wanted, problem.slice_depth / 8), size);
 }
 
 int64_t best_slices(const GpuDevice& device, const Problem& problem) {
   const int64_t lanes = best_lanes(device, problem);
-  return slices_for(problem, std::max<int64_t>(count_sums(problem), 1) * lanes, capacity_of(device), 32 * lanes);
+  return slices_for(problem, std::max<int64_t>(count_sums(problem), 1) * lanes, capacity_of(device),
+                    32 * lanes);
 }
 
 class MapKernel final : public backend::Kernel {
  public:
   MapKernel(GpuDevice& device, const Problem& problem) : binding_(device, problem, problem.a_type) {
     const bool is_float = problem.a_type >= DType::f16 && problem.a_type <= DType::f32;
-    launcher_ = device.general_kernel(is_float && suits_floats(problem) ? General::map_floats : General::map_any, DType::f32);
+    launcher_ = device.general_kernel(
+        is_float && suits_floats(problem) ? General::map_floats : General::map_any, DType::f32);
     const int64_t size = device.hardware().group_size;
     const int64_t runs = ceil_div(problem.n.extent, run_length);
-    const bool transposes = problem.m.extent > 1 && std::abs(problem.m.a.stride()) == 1 && std::abs(problem.n.a.stride()) > 1;
+    const bool transposes = problem.m.extent > 1 && std::abs(problem.m.a.stride()) == 1 &&
+                            std::abs(problem.n.a.stride()) > 1;
     lanes_ = power_of_two_within(2 * runs - 1, transposes ? std::min<int64_t>(4, size) : size);
     groups_ = ceil_div(runs, lanes_) * ceil_div(problem.m.extent, size / lanes_);
   }
 
   void launch(const backend::Arguments& arguments) const override {
-    Arguments bound = binding_.bind({.a = arguments.a, .c = arguments.c, .extras = arguments.extras});
+    Arguments bound =
+        binding_.bind({.a = arguments.a, .c = arguments.c, .extras = arguments.extras});
     bound.lanes = static_cast<int>(lanes_);
     if (groups_ > 0) launcher_(bound, groups_);
   }
@@ -80,8 +91,11 @@ class MaximumKernel final : public backend::Kernel {
       total->slice_depth = problem.slices;
       scratch_bytes_ = rows * problem.slices * itemsize(problem.c_type);
     }
-    passes_.push_back({{device, problem, problem.sum_type}, prepare_dot(device, problem, maximum_of_a)});
-    if (total) passes_.push_back({{device, *total, problem.sum_type}, prepare_dot(device, *total, maximum_of_a)});
+    passes_.push_back(
+        {{device, problem, problem.sum_type}, prepare_dot(device, problem, maximum_of_a)});
+    if (total)
+      passes_.push_back(
+          {{device, *total, problem.sum_type}, prepare_dot(device, *total, maximum_of_a)});
   }
 
   void launch(const backend::Arguments& arguments) const override {
@@ -108,21 +122,25 @@ class MaximumKernel final : public backend::Kernel {
 
 }  // namespace
 
+bool is_tiny(const Contraction& contraction) {
+  return extent_of(contraction.m) * extent_of(contraction.n) <= 256;
+}
+
 bool is_thin(const Contraction& contraction) {
-  const int64_t m = extent_of(contraction.m);
-  const int64_t n = extent_of(contraction.n);
-  return std::min(m, n) <= 2 || m * n <= 256;
+  return is_tiny(contraction) || std::min(extent_of(contraction.m), extent_of(contraction.n)) <= 2;
 }
 
 Method dot_method(const std::string& platform) {
-  return {.description = {.name = std::string(dot_name), .platform = platform, .isa = "any"},
-          .role = Role::general,
-          .needs = {},
-          .runs_on = [](const GpuDevice&) { return true; },
-          .propose = [](const GpuDevice& device, const Problem& problem) -> std::vector<Parameters> {
-            return {{{"lanes", best_lanes(device, problem)}, {"slices", best_slices(device, problem)}}};
-          },
-          .prepare = [](GpuDevice& device, const Problem& problem, Parameters& parameters) {
+  return {
+      .description = {.name = std::string(dot_name), .platform = platform, .isa = "any"},
+      .role = Role::general,
+      .needs = {},
+      .runs_on = [](const GpuDevice&) { return true; },
+      .propose = [](const GpuDevice& device, const Problem& problem) -> std::vector<Parameters> {
+        return {{{"lanes", best_lanes(device, problem)}, {"slices", best_slices(device, problem)}}};
+      },
+      .prepare =
+          [](GpuDevice& device, const Problem& problem, Parameters& parameters) {
             int64_t& lanes = parameters["lanes"];
             lanes = power_of_two_within(lanes, device.hardware().group_size);
             return prepare_dot(device, problem, sum_of_products, lanes);
@@ -132,7 +150,8 @@ Method dot_method(const std::string& platform) {
 Launcher prepare_dot(GpuDevice& device, const Problem& problem, int reduction, int64_t lanes) {
   if (lanes == 0) lanes = best_lanes(device, problem);
   const int64_t groups = ceil_div(count_sums(problem), device.hardware().group_size / lanes);
-  return [=, is_along_depth = reads_along_depth(problem), launcher = device.general_kernel(General::dot, problem.sum_type)](Arguments arguments) {
+  return [=, is_along_depth = reads_along_depth(problem),
+          launcher = device.general_kernel(General::dot, problem.sum_type)](Arguments arguments) {
     arguments.reduction = reduction;
     arguments.lanes = static_cast<int>(lanes);
     arguments.is_along_depth[0] = is_along_depth ? 1 : 0;

@@ -7,7 +7,8 @@ namespace meshmul::gpu {
 
 inline constexpr std::string_view dot_name = "general_dot", tiled_name = "general_tiled";
 
-/// Whether a tile of the general kernel would be almost empty.
+/// Whether a tile of any kernel, or of the general one, would be almost empty.
+bool is_tiny(const Contraction& contraction);
 bool is_thin(const Contraction& contraction);
 
 /// The dot kernel's entry in a platform's table.

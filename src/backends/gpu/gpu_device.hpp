@@ -22,7 +22,8 @@ class GpuDevice : public backend::Device {
  public:
   std::vector<backend::Config> candidates(const Contraction& contraction) const override;
   std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction) override;
-  std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction, const backend::Config& config) override;
+  std::unique_ptr<backend::Kernel> prepare(const Contraction& contraction,
+                                           const backend::Config& config) override;
   std::unique_ptr<backend::Kernel> prepare(const Map& map) override;
   std::unique_ptr<backend::Kernel> prepare(const Reduce& reduce) override;
   /// None: a GPU's kernels tile as they load.
@@ -32,7 +33,7 @@ class GpuDevice : public backend::Device {
 
   std::vector<KernelDescription> kernels() const override;
 
- virtual const Hardware& hardware() const = 0;
+  virtual const Hardware& hardware() const = 0;
   virtual std::span<const Method> methods() const = 0;
   /// `sum_type` is for `dot` alone.
   virtual GroupLauncher general_kernel(General kernel, DType sum_type) = 0;

@@ -37,8 +37,8 @@ struct Method {
   std::function<std::vector<Parameters>(const GpuDevice&, const Problem&)> propose;
   /// Takes any parameters, and changes them to the ones that it uses.
   std::function<Launcher(GpuDevice&, const Problem&, Parameters&)> prepare;
- /// Of a library.
- std::function<std::string(const GpuDevice&)> version = {};
+  /// Of a library.
+  std::function<std::string(const GpuDevice&)> version = {};
 };
 
 /// The parameter's value, kept within bounds, which is also written back.
@@ -49,11 +49,13 @@ inline int64_t settle(Parameters& parameters, const std::string& name, int64_t l
 
 /// How many tiles of this size the problem has, over all batches and slices.
 inline int64_t count_tiles(const Problem& problem, int64_t rows, int64_t columns) {
-  return ceil_div(problem.m.extent, rows) * ceil_div(problem.n.extent, columns) * problem.batch.extent * problem.slices;
+  return ceil_div(problem.m.extent, rows) * ceil_div(problem.n.extent, columns) *
+         problem.batch.extent * problem.slices;
 }
 
 /// Enough slices for `wanted` work-groups, each at least `min_depth` deep.
-inline int64_t slices_for(const Problem& problem, int64_t groups, int64_t wanted, int64_t min_depth) {
+inline int64_t slices_for(const Problem& problem, int64_t groups, int64_t wanted,
+                          int64_t min_depth) {
   return std::max<int64_t>(std::min(wanted / groups, problem.k.extent / min_depth), 1);
 }
 

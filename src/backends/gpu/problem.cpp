@@ -44,7 +44,8 @@ void swap_operands(Contraction& product) {
 
 /// Gives an array dense strides in these groups, the first moving fastest, with each later group
 /// starting at a multiple. Returns the copy from its old place.
-Stages::Copy make_dense(std::initializer_list<IndexGroup*> groups, Array array, DType type, int64_t multiple) {
+Stages::Copy make_dense(std::initializer_list<IndexGroup*> groups, Array array, DType type,
+                        int64_t multiple) {
   Map copy = {{}, type, type};
   int64_t stride = 1;
   for (IndexGroup* group : groups) {
@@ -59,9 +60,20 @@ Stages::Copy make_dense(std::initializer_list<IndexGroup*> groups, Array array, 
 }
 
 Problem flattened(const Contraction& product) {
-  return {flatten(product.batch), flatten(product.m), flatten(product.n), flatten(product.k),
-          product.a_type, product.b_type, product.c_type, product.accumulator(),
-          product.conjugate_a, product.conjugate_b, product.precision, product.epilogue, 1, extent_of(product.k)};
+  return {flatten(product.batch),
+          flatten(product.m),
+          flatten(product.n),
+          flatten(product.k),
+          product.a_type,
+          product.b_type,
+          product.c_type,
+          product.accumulator(),
+          product.conjugate_a,
+          product.conjugate_b,
+          product.precision,
+          product.epilogue,
+          1,
+          extent_of(product.k)};
 }
 
 /// Points the problem's C at a dense buffer of `type`, and returns the indices that read that
@@ -70,21 +82,30 @@ IndexGroup divert_result(Problem& problem, DType type) {
   IndexGroup indices;
   for (Index* index : {&problem.n, &problem.m, &problem.batch}) {
     const int64_t stride = extent_of(indices);
-    indices.push_back({index->extent, stride, 0, std::exchange(index->c, stride), std::exchange(index->extras, {})});
+    indices.push_back({index->extent, stride, 0, std::exchange(index->c, stride),
+                       std::exchange(index->extras, {})});
   }
   problem.c_type = type;
   return indices;
 }
 
-Matrices matrices_of(DType type, const Index& batch, const Index& lines, const Index& depth, Array array) {
-  return {type, batch.extent, lines.extent, depth.extent, (batch.*array).stride(), (lines.*array).stride(), (depth.*array).stride(),
+Matrices matrices_of(DType type, const Index& batch, const Index& lines, const Index& depth,
+                     Array array) {
+  return {type,
+          batch.extent,
+          lines.extent,
+          depth.extent,
+          (batch.*array).stride(),
+          (lines.*array).stride(),
+          (depth.*array).stride(),
           (batch.*array).is_linear() && (lines.*array).is_linear() && (depth.*array).is_linear()};
 }
 
 }  // namespace
 
 bool Matrices::is_along_depth() const {
-  if (lines == 1 || depth == 1) return depth > 1 ? depth_stride == 1 : line_stride != 1 || lines == 1;
+  if (lines == 1 || depth == 1)
+    return depth > 1 ? depth_stride == 1 : line_stride != 1 || lines == 1;
   return distance(depth_stride) <= distance(line_stride);
 }
 
@@ -95,12 +116,19 @@ int64_t Matrices::pitch() const {
 
 bool Matrices::is_plain(int64_t alignment) const {
   const int64_t inner = is_along_depth() ? depth : lines;
-  const auto is_aligned = [&](int64_t stride) { return stride >= inner && stride * itemsize(type) % alignment == 0; };
-  return is_linear && (inner == 1 || (is_along_depth() ? depth_stride : line_stride) == 1) && is_aligned(pitch()) && (batches == 1 || is_aligned(batch_stride));
+  const auto is_aligned = [&](int64_t stride) {
+    return stride >= inner && stride * itemsize(type) % alignment == 0;
+  };
+  return is_linear && (inner == 1 || (is_along_depth() ? depth_stride : line_stride) == 1) &&
+         is_aligned(pitch()) && (batches == 1 || is_aligned(batch_stride));
 }
 
-Matrices a_of(const Problem& problem) { return matrices_of(problem.a_type, problem.batch, problem.m, problem.k, &Index::a); }
-Matrices b_of(const Problem& problem) { return matrices_of(problem.b_type, problem.batch, problem.n, problem.k, &Index::b); }
+Matrices a_of(const Problem& problem) {
+  return matrices_of(problem.a_type, problem.batch, problem.m, problem.k, &Index::a);
+}
+Matrices b_of(const Problem& problem) {
+  return matrices_of(problem.b_type, problem.batch, problem.n, problem.k, &Index::b);
+}
 
 Matrices c_of(const Problem& problem) {
   Matrices c = matrices_of(problem.c_type, problem.batch, problem.m, problem.n, &Index::c);
@@ -123,29 +151,44 @@ Stages find_stages(const Contraction& contraction, const Needs& needs, int64_t s
     const Matrices operand = (is_a ? a_of : b_of)(flattened(product));
     const bool is_special = needs.has_bytes_along_depth && itemsize(operand.type) == 1;
     const bool is_along_depth = operand.is_along_depth() || needs.is_along_depth || is_special;
-    if (needs.alignment == 0 || (operand.is_plain(is_special ? 16 : needs.alignment) && operand.is_along_depth() == is_along_depth)) continue;
+    if (needs.alignment == 0 || (operand.is_plain(is_special ? 16 : needs.alignment) &&
+                                 operand.is_along_depth() == is_along_depth))
+      continue;
     IndexGroup* lines = is_a ? &product.m : &product.n;
-    stages.copies[is_a ? 0 : 1] = make_dense({is_along_depth ? &product.k : lines, is_along_depth ? lines : &product.k, &product.batch},
-                   is_a ? &Index::a : &Index::b, operand.type, std::max(16 / itemsize(operand.type), 1));
+    stages.copies[is_a ? 0 : 1] = make_dense(
+        {is_along_depth ? &product.k : lines, is_along_depth ? lines : &product.k, &product.batch},
+        is_a ? &Index::a : &Index::b, operand.type, std::max(16 / itemsize(operand.type), 1));
   }
 
   Problem& problem = stages.product = flattened(product);
   const int64_t depth = std::max<int64_t>(problem.k.extent, 1);
-  problem.slice_depth = round_up(ceil_div(depth, std::clamp<int64_t>(slices, 1, depth)), needs.slice_step);
+  problem.slice_depth =
+      round_up(ceil_div(depth, std::clamp<int64_t>(slices, 1, depth)), needs.slice_step);
   const int64_t slice_count = ceil_div(depth, problem.slice_depth);
   if (!problem.epilogue.empty() && !(problem.sum_type == DType::f32 && suits_floats(problem))) {
     const DType type = is_inexact(problem.sum_type) ? problem.sum_type : product.product_type();
-    stages.epilogue = {divert_result(problem, type), type, product.c_type, std::exchange(problem.epilogue, {})};
+    stages.epilogue = {divert_result(problem, type), type, product.c_type,
+                       std::exchange(problem.epilogue, {})};
   }
   const Matrices c = c_of(problem);
-  const bool is_plain = c.is_along_depth() && c.is_plain(1) && problem.epilogue.empty() && (c.batches == 1 || c.batch_stride >= c.lines * c.pitch() || c.pitch() >= c.batches * c.batch_stride) &&
+  const bool is_plain =
+      c.is_along_depth() && c.is_plain(1) && problem.epilogue.empty() &&
+      (c.batches == 1 || c.batch_stride >= c.lines * c.pitch() ||
+       c.pitch() >= c.batches * c.batch_stride) &&
       (c.type == problem.sum_type || (c.type == problem.a_type && is_inexact(c.type)));
   if (slice_count > 1 || (needs.stores_plainly && !is_plain)) {
     const DType result = problem.c_type;
     const IndexGroup indices = divert_result(problem, problem.sum_type);
-    stages.total = {.batch = indices[2], .m = indices[1], .n = indices[0], .k = {slice_count, extent_of(indices)},
-                    .a_type = problem.sum_type, .b_type = problem.sum_type, .c_type = result, .sum_type = problem.sum_type,
-                    .epilogue = std::exchange(problem.epilogue, {}), .slice_depth = slice_count};
+    stages.total = {.batch = indices[2],
+                    .m = indices[1],
+                    .n = indices[0],
+                    .k = {slice_count, extent_of(indices)},
+                    .a_type = problem.sum_type,
+                    .b_type = problem.sum_type,
+                    .c_type = result,
+                    .sum_type = problem.sum_type,
+                    .epilogue = std::exchange(problem.epilogue, {}),
+                    .slice_depth = slice_count};
     problem.slices = slice_count;
   }
   return stages;
@@ -155,18 +198,31 @@ Problem problem_of(const Map& map) {
   IndexGroup rows = sorted_by(map.indices, &Index::c);
   // The columns take as many indices as keep every array linear, and at least one.
   const auto is_linear = [](const Index& index) {
-    return index.a.is_linear() && index.c.is_linear() && std::all_of(index.extras.begin(), index.extras.end(), [](const IndexMap& extra) { return extra.is_linear(); });
+    return index.a.is_linear() && index.c.is_linear() &&
+           std::all_of(index.extras.begin(), index.extras.end(),
+                       [](const IndexMap& extra) { return extra.is_linear(); });
   };
   Index columns;
-  for (; !rows.empty() && (columns.extent == 1 || is_linear(flatten({columns, rows[0]}))); rows.erase(rows.begin()))
+  for (; !rows.empty() && (columns.extent == 1 || is_linear(flatten({columns, rows[0]})));
+       rows.erase(rows.begin()))
     columns = flatten({columns, rows[0]});
-  return {.m = flatten(sorted_by(rows, &Index::a)), .n = columns, .a_type = map.a_type, .c_type = map.c_type, .epilogue = map.expression};
+  return {.m = flatten(sorted_by(rows, &Index::a)),
+          .n = columns,
+          .a_type = map.a_type,
+          .c_type = map.c_type,
+          .epilogue = map.expression};
 }
 
 Problem problem_of(const Reduce& reduce) {
-  const DType sum_type = is_inexact(reduce.type) ? promote_types(reduce.type, DType::f32) : DType::i64;
-  return {.m = flatten(sorted_by(reduce.kept, &Index::a)), .k = flatten(sorted_by(reduce.reduced, &Index::a)),
-          .a_type = reduce.type, .b_type = reduce.type, .c_type = reduce.type, .sum_type = sum_type, .slice_depth = extent_of(reduce.reduced)};
+  const DType sum_type =
+      is_inexact(reduce.type) ? promote_types(reduce.type, DType::f32) : DType::i64;
+  return {.m = flatten(sorted_by(reduce.kept, &Index::a)),
+          .k = flatten(sorted_by(reduce.reduced, &Index::a)),
+          .a_type = reduce.type,
+          .b_type = reduce.type,
+          .c_type = reduce.type,
+          .sum_type = sum_type,
+          .slice_depth = extent_of(reduce.reduced)};
 }
 
 }  // namespace meshmul::gpu

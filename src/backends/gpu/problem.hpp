@@ -44,8 +44,8 @@ struct Needs {
   int64_t alignment = 0;
   /// Whether all operands, or those of one byte, must be contiguous along the depth; the latter
   /// are then aligned to 16 bytes.
- bool is_along_depth = false, has_bytes_along_depth = false;
- /// Whether it can only write plain rows of the operands' or the sums' type, with no epilogue.
+  bool is_along_depth = false, has_bytes_along_depth = false;
+  /// Whether it can only write plain rows of the operands' or the sums' type, with no epilogue.
   bool stores_plainly = false;
   /// Slices are multiples of this depth.
   int64_t slice_step = 1;

@@ -6,7 +6,9 @@
 namespace meshmul::gpu {
 namespace {
 
-int64_t result_bytes(const Problem& problem) { return count_tiles(problem, 1, 1) * itemsize(problem.c_type); }
+int64_t result_bytes(const Problem& problem) {
+  return count_tiles(problem, 1, 1) * itemsize(problem.c_type);
+}
 
 class Product final : public backend::Kernel {
  public:
@@ -18,7 +20,8 @@ class Product final : public backend::Kernel {
         multiply_(method.prepare(device, stages.product, config_.parameters)) {
     if (config_.parameters.contains("slices")) config_.parameters["slices"] = stages.product.slices;
     for (const int i : {0, 1}) {
-      if (stages.copies[i]) copies_[i] = {prepare_map(device, stages.copies[i]->map), stages.copies[i]->bytes};
+      if (stages.copies[i])
+        copies_[i] = {prepare_map(device, stages.copies[i]->map), stages.copies[i]->bytes};
     }
     const Problem& last = stages.total ? *stages.total : stages.product;
     add_up_ = prepare_dot(device, last, sum_of_a, stages.total ? 0 : 1);
@@ -49,7 +52,9 @@ class Product final : public backend::Kernel {
 
   void compute(backend::Arguments arguments) const {
     if (arguments.scaling.alpha == 0.0) {
-      Arguments no_terms = (total_ ? *total_ : product_).bind({nullptr, nullptr, arguments.c, arguments.scaling, arguments.extras});
+      Arguments no_terms =
+          (total_ ? *total_ : product_)
+              .bind({nullptr, nullptr, arguments.c, arguments.scaling, arguments.extras});
       no_terms.depth = 0;
       return add_up_(no_terms);
     }
@@ -65,7 +70,8 @@ class Product final : public backend::Kernel {
     }
     if (!total_) return multiply_(product_.bind(arguments));
     multiply_(product_.bind({arguments.a, arguments.b, partial->data()}));
-    add_up_(total_->bind({partial->data(), nullptr, arguments.c, arguments.scaling, arguments.extras}));
+    add_up_(
+        total_->bind({partial->data(), nullptr, arguments.c, arguments.scaling, arguments.extras}));
   }
 
   GpuDevice& device_;
@@ -80,10 +86,13 @@ class Product final : public backend::Kernel {
 
 }  // namespace
 
-std::unique_ptr<backend::Kernel> prepare_product(GpuDevice& device, const Contraction& contraction, const Method& method, backend::Config config) {
+std::unique_ptr<backend::Kernel> prepare_product(GpuDevice& device, const Contraction& contraction,
+                                                 const Method& method, backend::Config config) {
   constexpr int64_t max_slices = 4096;
-  const int64_t slices = config.parameters.contains("slices")  ? settle(config.parameters, "slices", 1, max_slices) : 1;
-  return std::make_unique<Product>(device, find_stages(contraction, method.needs, slices), method, std::move(config));
+  const int64_t slices =
+      config.parameters.contains("slices") ? settle(config.parameters, "slices", 1, max_slices) : 1;
+  return std::make_unique<Product>(device, find_stages(contraction, method.needs, slices), method,
+                                   std::move(config));
 }
 
 }  // namespace meshmul::gpu

@@ -5,6 +5,7 @@
 
 namespace meshmul::gpu {
 
-std::unique_ptr<backend::Kernel> prepare_product(GpuDevice& device, const Contraction& contraction, const Method& method, backend::Config config);
+std::unique_ptr<backend::Kernel> prepare_product(GpuDevice& device, const Contraction& contraction,
+                                                 const Method& method, backend::Config config);
 
 }  // namespace meshmul::gpu

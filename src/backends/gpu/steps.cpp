@@ -7,7 +7,8 @@
 namespace meshmul::gpu {
 namespace {
 
-static_assert(type_c128 == static_cast<int>(DType::c128) && type_f16 == static_cast<int>(DType::f16));
+static_assert(type_c128 == static_cast<int>(DType::c128) &&
+              type_f16 == static_cast<int>(DType::f16));
 static_assert(op_mask == static_cast<int>(Op::mask) && op_add == static_cast<int>(Op::add));
 static_assert(max_arrays == first_extra + Expression::max_extras);
 
@@ -18,7 +19,9 @@ bool uses(const Term& user, int term) {
 }
 
 bool is_scalar(const Problem& problem, size_t extra) {
-  const auto stands_still = [&](const Index& index) { return extra >= index.extras.size() || index.extras[extra] == IndexMap(); };
+  const auto stands_still = [&](const Index& index) {
+    return extra >= index.extras.size() || index.extras[extra] == IndexMap();
+  };
   return stands_still(problem.batch) && stands_still(problem.m) && stands_still(problem.n);
 }
 
@@ -31,14 +34,18 @@ Steps steps_of(const Expression& expression, DType own_type) {
   std::vector<int> holders;  // the term in each slot
   int previous = 0;
   const auto is_used_after = [&](int term, int step) {
-    return std::any_of(terms.begin() + step + 1, terms.end(), [&](const Term& user) { return uses(user, term); });
+    return std::any_of(terms.begin() + step + 1, terms.end(),
+                       [&](const Term& user) { return uses(user, term); });
   };
   const auto source_of = [&](int term) -> int {
     if (is_extra(terms[term])) return first_extra + terms[term].x - 1;
     if (term == previous) return previous_value;
-    return first_slot + static_cast<int>(std::find(holders.begin(), holders.end(), term) - holders.begin());
+    return first_slot +
+           static_cast<int>(std::find(holders.begin(), holders.end(), term) - holders.begin());
   };
-  const auto type_of = [&](int term) { return static_cast<int>(term == 0 ? own_type : terms[term].type); };
+  const auto type_of = [&](int term) {
+    return static_cast<int>(term == 0 ? own_type : terms[term].type);
+  };
   for (int i = 0; i < count; ++i) {
     const Term& term = terms[i];
     // An extra is loaded where it is used.
@@ -49,14 +56,18 @@ Steps steps_of(const Expression& expression, DType own_type) {
     while (next < count && is_extra(terms[next])) ++next;
     int slot = no_slot;
     if (next < count && is_used_after(i, next)) {
-      slot = static_cast<int>(std::find_if(holders.begin(), holders.end(), [&](int holder) { return !is_used_after(holder, i); }) - holders.begin());
+      slot = static_cast<int>(std::find_if(holders.begin(), holders.end(),
+                                           [&](int holder) { return !is_used_after(holder, i); }) -
+                              holders.begin());
       holders.resize(std::max<size_t>(holders.size(), slot + 1));
       holders[slot] = i;
     }
     previous = i;
     if (i == 0 && slot == no_slot) continue;
     int64_t word = 0;
-    for (const int byte : {slot, sources[1], sources[0], type_of(x), type_of(i), static_cast<int>(term.op)}) word = word << 8 | byte;
+    for (const int byte :
+         {slot, sources[1], sources[0], type_of(x), type_of(i), static_cast<int>(term.op)})
+      word = word << 8 | byte;
     steps.words.push_back(word);
   }
   steps.slots = static_cast<int>(holders.size());
@@ -73,7 +84,9 @@ bool suits_floats(const Problem& problem) {
     // Python number alone.
     if (!is_extra(term) || term.type > DType::f64 || i + 1 == std::ssize(terms)) return false;
     for (const Term& user : terms) {
-      if (uses(user, i) && (user.op != Op::convert || (user.type != DType::f32 && !is_scalar(problem, term.x - 1)))) return false;
+      if (uses(user, i) &&
+          (user.op != Op::convert || (user.type != DType::f32 && !is_scalar(problem, term.x - 1))))
+        return false;
     }
   }
   return is_float(problem.c_type) && steps_of(problem.epilogue, DType::f32).slots <= float_slots;

@@ -39,29 +39,47 @@ void multiply(Queue& queue, const Problem& problem, const Arguments& arguments) 
   cl_command_queue handle = queue.handle();
   const auto call = [&](auto* gemm, auto alpha, auto beta) {
     // The benchmarks give each array a buffer of its own.
- const auto memory = [&](int array) { return queue.locate(arguments.arrays[array]).memory; };
-    return gemm(CLBlastLayoutRowMajor, a.is_along_depth() ? CLBlastTransposeNo : CLBlastTransposeYes, b.is_along_depth() ? CLBlastTransposeYes : CLBlastTransposeNo,
-                a.lines, b.lines, a.depth, alpha, memory(array_a), 0, a.pitch(), memory(array_b), 0, b.pitch(), beta, memory(array_c), 0, c_of(problem).pitch(), &handle, nullptr);
+    const auto memory = [&](int array) { return queue.locate(arguments.arrays[array]).memory; };
+    return gemm(CLBlastLayoutRowMajor,
+                a.is_along_depth() ? CLBlastTransposeNo : CLBlastTransposeYes,
+                b.is_along_depth() ? CLBlastTransposeYes : CLBlastTransposeNo, a.lines, b.lines,
+                a.depth, alpha, memory(array_a), 0, a.pitch(), memory(array_b), 0, b.pitch(), beta,
+                memory(array_c), 0, c_of(problem).pitch(), &handle, nullptr);
   };
-  const auto single = [](long bits) { return std::bit_cast<float>(static_cast<std::uint32_t>(bits)); };
-  const int status = a.type == DType::f32 ? call(clblast()->CLBlastSgemm, single(arguments.alpha[0]), single(arguments.beta[0]))
-                                          : call(clblast()->CLBlastDgemm, std::bit_cast<double>(arguments.alpha[0]), std::bit_cast<double>(arguments.beta[0]));
+  const auto single = [](long bits) {
+    return std::bit_cast<float>(static_cast<std::uint32_t>(bits));
+  };
+  const int status =
+      a.type == DType::f32
+          ? call(clblast()->CLBlastSgemm, single(arguments.alpha[0]), single(arguments.beta[0]))
+          : call(clblast()->CLBlastDgemm, std::bit_cast<double>(arguments.alpha[0]),
+                 std::bit_cast<double>(arguments.beta[0]));
   if (status != CLBlastSuccess) throw Error(concat("CLBlast failed with status ", status));
 }
 
 }  // namespace
 
 Method clblast_method() {
-  return {.description = {.name = "clblast", .platform = "opencl", .isa = "any", .group = "reference"},
-          .role = Role::rival,
-          .needs = {.alignment = 1, .stores_plainly = true},
-          .runs_on = [](const GpuDevice&) { return clblast() != nullptr; },
-          .propose = [](const GpuDevice&, const Problem& problem) {
+  return {
+      .description = {.name = "clblast", .platform = "opencl", .isa = "any", .group = "reference"},
+      .role = Role::rival,
+      .needs = {.alignment = 1, .stores_plainly = true},
+      .runs_on = [](const GpuDevice&) { return clblast() != nullptr; },
+      .propose =
+          [](const GpuDevice&, const Problem& problem) {
             const DType type = problem.sum_type;
-            return std::vector<Parameters>((type == DType::f32 || type == DType::f64) && problem.a_type == type && problem.b_type == type && problem.batch.extent == 1 ? 1 : 0);
+            return std::vector<Parameters>(
+                (type == DType::f32 || type == DType::f64) && problem.a_type == type &&
+                        problem.b_type == type && problem.batch.extent == 1
+                    ? 1
+                    : 0);
           },
-          .prepare = [](GpuDevice& device, const Problem& problem, Parameters&) -> Launcher { return std::bind_front(multiply, std::ref(static_cast<OpenclDevice&>(device).queue()), problem); },
-          .version = [](const GpuDevice&) { return "CLBlast, with its own parameters for this device"; }};
+      .prepare = [](GpuDevice& device, const Problem& problem, Parameters&) -> Launcher {
+        return std::bind_front(multiply, std::ref(static_cast<OpenclDevice&>(device).queue()),
+                               problem);
+      },
+      .version =
+          [](const GpuDevice&) { return "CLBlast, with its own parameters for this device"; }};
 }
 
 }  // namespace meshmul::opencl
@@ -69,7 +87,12 @@ Method clblast_method() {
 #else
 
 meshmul::gpu::Method meshmul::opencl::clblast_method() {
-  return {{.name = "clblast", .platform = "opencl", .isa = "any", .group = "reference"}, gpu::Role::rival, {}, [](const gpu::GpuDevice&) { return false; }, {}, {}};
+  return {{.name = "clblast", .platform = "opencl", .isa = "any", .group = "reference"},
+          gpu::Role::rival,
+          {},
+          [](const gpu::GpuDevice&) { return false; },
+          {},
+          {}};
 }
 
 #endif

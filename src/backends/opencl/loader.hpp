@@ -50,12 +50,12 @@ void check(cl_int status, const char* call);
 #define MESHMUL_OPENCL(function, ...) check(loader().function(__VA_ARGS__), #function)
 
 /// The same for a function that returns an object, and takes its status last.
-#define MESHMUL_OPENCL_CREATE(function, ...)                 \
-  [&] {                                                      \
-    cl_int status = CL_SUCCESS;                              \
+#define MESHMUL_OPENCL_CREATE(function, ...)                   \
+  [&] {                                                        \
+    cl_int status = CL_SUCCESS;                                \
     const auto made = loader().function(__VA_ARGS__, &status); \
-    check(status, #function);                                \
-    return made;                                             \
+    check(status, #function);                                  \
+    return made;                                               \
   }()
 
 }  // namespace meshmul::opencl

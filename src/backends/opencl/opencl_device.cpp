@@ -7,13 +7,14 @@ namespace meshmul::opencl {
 
 std::vector<std::shared_ptr<backend::Device>> open_devices() {
   std::vector<std::shared_ptr<backend::Device>> devices;
-  for (Properties& properties : find_devices()) devices.push_back(std::make_shared<OpenclDevice>(std::move(properties)));
+  for (Properties& properties : find_devices())
+    devices.push_back(std::make_shared<OpenclDevice>(std::move(properties)));
   return devices;
 }
 
 backend::Description OpenclDevice::describe() const {
-  // The revision changes with the kernels, since checks and tuned configs are stored under it. So does
-  // the driver, which compiles them.
+  // The revision changes with the kernels, since checks and tuned configs are stored under it. So
+  // does the driver, which compiles them.
   return {"opencl", properties_.name, concat("driver ", properties_.driver, ", revision 1")};
 }
 
@@ -23,15 +24,22 @@ Queue& OpenclDevice::queue() const {
   return *queue_.get([&] { return new Queue(properties_); });
 }
 
-gpu::GroupLauncher OpenclDevice::kernel_for(Source source, DType sum_type, const gpu::Parameters& definitions, int64_t items) {
+gpu::GroupLauncher OpenclDevice::kernel_for(Source source, DType sum_type,
+                                            const gpu::Parameters& definitions, int64_t items) {
   const std::scoped_lock lock(kernels_mutex_);
   cl_kernel& kernel = kernels_[{source, sum_type, definitions}];
-  if (kernel == nullptr) kernel = build_kernel(properties_, queue().context(), text_of(properties_, source, sum_type, definitions));
-  return [&queue = queue(), kernel, items](const gpu::Arguments& arguments, int64_t groups) { queue.launch(kernel, arguments, groups, items); };
+  if (kernel == nullptr)
+    kernel = build_kernel(properties_, queue().context(),
+                          text_of(properties_, source, sum_type, definitions));
+  return [&queue = queue(), kernel, items](const gpu::Arguments& arguments, int64_t groups) {
+    queue.launch(kernel, arguments, groups, items);
+  };
 }
 
 gpu::GroupLauncher OpenclDevice::general_kernel(gpu::General kernel, DType sum_type) {
-  const Source source = kernel == gpu::General::dot ? Source::dot : kernel == gpu::General::map_any ? Source::map_any : Source::map_floats;
+  const Source source = kernel == gpu::General::dot       ? Source::dot
+                        : kernel == gpu::General::map_any ? Source::map_any
+                                                          : Source::map_floats;
   return kernel_for(source, sum_type, {}, hardware().group_size);
 }
 

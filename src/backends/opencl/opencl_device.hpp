@@ -13,9 +13,15 @@ class OpenclDevice final : public gpu::GpuDevice {
 
   backend::Description describe() const override;
   backend::Traits traits() const override { return properties_.traits; }
-  std::shared_ptr<backend::Buffer> allocate(size_t bytes) override { return queue().allocate(bytes); }
-  void upload(void* to, const void* host, size_t bytes) override { queue().upload(to, host, bytes); }
-  void download(void* host, const void* from, size_t bytes) override { queue().download(host, from, bytes); }
+  std::shared_ptr<backend::Buffer> allocate(size_t bytes) override {
+    return queue().allocate(bytes);
+  }
+  void upload(void* to, const void* host, size_t bytes) override {
+    queue().upload(to, host, bytes);
+  }
+  void download(void* host, const void* from, size_t bytes) override {
+    queue().download(host, from, bytes);
+  }
   void clear(void* data, size_t bytes) override { queue().clear(data, bytes); }
   std::unique_ptr<backend::Event> record() override { return queue().record(); }
 
@@ -27,7 +33,8 @@ class OpenclDevice final : public gpu::GpuDevice {
   /// Starts the device.
   Queue& queue() const;
   /// Builds a program, unless it has been built. A work-group has `items`.
-  gpu::GroupLauncher kernel_for(Source source, DType sum_type, const gpu::Parameters& definitions, int64_t items);
+  gpu::GroupLauncher kernel_for(Source source, DType sum_type, const gpu::Parameters& definitions,
+                                int64_t items);
 
  private:
   Properties properties_;
@@ -36,7 +43,9 @@ class OpenclDevice final : public gpu::GpuDevice {
   std::map<std::tuple<Source, DType, gpu::Parameters>, cl_kernel> kernels_;
 };
 
-inline const Properties& properties_of(const gpu::GpuDevice& device) { return static_cast<const OpenclDevice&>(device).properties(); }
+inline const Properties& properties_of(const gpu::GpuDevice& device) {
+  return static_cast<const OpenclDevice&>(device).properties();
+}
 
 gpu::Method clblast_method();
 

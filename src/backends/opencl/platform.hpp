@@ -7,8 +7,8 @@
 
 namespace meshmul::opencl {
 
-/// The GPUs of every driver; or if there are none, their CPU devices. Throws ValueError, saying what
-/// to install, if there are none at all.
+/// The GPUs of every driver; or if there are none, their CPU devices. Throws ValueError, saying
+/// what to install, if there are none at all.
 std::vector<std::shared_ptr<backend::Device>> open_devices();
 
 /// The kernel table, in order of preference.

@@ -27,32 +27,40 @@ std::string text_of(cl_device_id device, cl_device_info what) {
 
 Properties properties_of(cl_device_id id) {
   size_t item_sizes[16] = {};
-  MESHMUL_OPENCL(clGetDeviceInfo, id, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof item_sizes, item_sizes, nullptr);
-  const size_t group_size = std::min<size_t>(item_sizes[0], number_of<size_t>(id, CL_DEVICE_MAX_WORK_GROUP_SIZE));
+  MESHMUL_OPENCL(clGetDeviceInfo, id, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof item_sizes, item_sizes,
+                 nullptr);
+  const size_t group_size =
+      std::min<size_t>(item_sizes[0], number_of<size_t>(id, CL_DEVICE_MAX_WORK_GROUP_SIZE));
   const std::string target = text_of(id, CL_DEVICE_NAME);
   const std::string board = target.starts_with("gfx") ? text_of(id, CL_DEVICE_BOARD_NAME_AMD) : "";
   const int64_t local_bytes = number_of<cl_ulong>(id, CL_DEVICE_LOCAL_MEM_SIZE);
-  return {.id = id,
-          .name = board.empty() ? target : board,
-          .target = target,
-          .driver = text_of(id, CL_DRIVER_VERSION),
-          .traits = {.uses_host_cores = (number_of<cl_device_type>(id, CL_DEVICE_TYPE) & (CL_DEVICE_TYPE_GPU | CL_DEVICE_TYPE_ACCELERATOR)) == 0,
-                     .memory_bytes = number_of<cl_ulong>(id, CL_DEVICE_GLOBAL_MEM_SIZE),
-                     .max_buffer_bytes = number_of<cl_ulong>(id, CL_DEVICE_MAX_MEM_ALLOC_SIZE),
-                     .cache_bytes = number_of<cl_ulong>(id, CL_DEVICE_GLOBAL_MEM_CACHE_SIZE)},
-          .hardware = {.units = number_of<cl_uint>(id, CL_DEVICE_MAX_COMPUTE_UNITS),
-                       .group_size = static_cast<int64_t>(std::bit_floor(std::min<size_t>({group_size, 256, static_cast<size_t>(local_bytes) / 16}))),
-                       .has_f64 = number_of<cl_device_fp_config>(id, CL_DEVICE_DOUBLE_FP_CONFIG) != 0},
-          .max_group_size = static_cast<int64_t>(group_size),
-          .local_bytes = local_bytes,
-          .float_width = number_of<cl_uint>(id, CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT),
-          .divides_exactly = (number_of<cl_device_fp_config>(id, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0};
+  return {
+      .id = id,
+      .name = board.empty() ? target : board,
+      .target = target,
+      .driver = text_of(id, CL_DRIVER_VERSION),
+      .traits = {.uses_host_cores = (number_of<cl_device_type>(id, CL_DEVICE_TYPE) &
+                                     (CL_DEVICE_TYPE_GPU | CL_DEVICE_TYPE_ACCELERATOR)) == 0,
+                 .memory_bytes = number_of<cl_ulong>(id, CL_DEVICE_GLOBAL_MEM_SIZE),
+                 .max_buffer_bytes = number_of<cl_ulong>(id, CL_DEVICE_MAX_MEM_ALLOC_SIZE),
+                 .cache_bytes = number_of<cl_ulong>(id, CL_DEVICE_GLOBAL_MEM_CACHE_SIZE)},
+      .hardware = {.units = number_of<cl_uint>(id, CL_DEVICE_MAX_COMPUTE_UNITS),
+                   .group_size = static_cast<int64_t>(std::bit_floor(
+                       std::min<size_t>({group_size, 256, static_cast<size_t>(local_bytes) / 16}))),
+                   .has_f64 = number_of<cl_device_fp_config>(id, CL_DEVICE_DOUBLE_FP_CONFIG) != 0},
+      .max_group_size = static_cast<int64_t>(group_size),
+      .local_bytes = local_bytes,
+      .float_width = number_of<cl_uint>(id, CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT),
+      .divides_exactly = (number_of<cl_device_fp_config>(id, CL_DEVICE_SINGLE_FP_CONFIG) &
+                          CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0};
 }
 
 }  // namespace
 
 std::vector<Properties> find_devices() {
-  constexpr const char* advice = "install a driver: rocm-opencl-runtime for AMD GPUs, intel-opencl-icd for Intel's, or pocl-opencl-icd for the CPU";
+  constexpr const char* advice =
+      "install a driver: rocm-opencl-runtime for AMD GPUs, intel-opencl-icd for Intel's, or "
+      "pocl-opencl-icd for the CPU";
   try {
     loader();
   } catch (const ValueError& error) {
@@ -66,9 +74,12 @@ std::vector<Properties> find_devices() {
   for (cl_platform_id platform : std::span(platforms, std::min(platform_count, most))) {
     cl_device_id ids[most];
     cl_uint count = 0;
-    if (loader().clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, most, ids, &count) != CL_SUCCESS) continue;
+    if (loader().clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, most, ids, &count) != CL_SUCCESS)
+      continue;
     for (cl_device_id id : std::span(ids, std::min(count, most))) {
-      if (number_of<cl_bool>(id, CL_DEVICE_AVAILABLE) != 0 && number_of<cl_bool>(id, CL_DEVICE_COMPILER_AVAILABLE) != 0) found.push_back(properties_of(id));
+      if (number_of<cl_bool>(id, CL_DEVICE_AVAILABLE) != 0 &&
+          number_of<cl_bool>(id, CL_DEVICE_COMPILER_AVAILABLE) != 0)
+        found.push_back(properties_of(id));
     }
   }
   if (found.empty()) throw ValueError(advice);

@@ -14,14 +14,16 @@ namespace {
 
 constexpr size_t max_idle_buffers = 256;
 
-/// No two buffers of any devices share addresses, and one more than a buffer's last is not another's.
+/// No two buffers of any devices share addresses, and one more than a buffer's last is not
+/// another's.
 std::uintptr_t reserve_addresses(size_t bytes) {
   static std::atomic<std::uintptr_t> next = std::uintptr_t{1} << 62;
   return next.fetch_add(round_up(static_cast<int64_t>(bytes) + 1, 256));
 }
 
 /// A driver that is still compiling or running a kernel crashes if the program exits under it. Its
-/// compiler registers its own destructors as it goes, so this waits from a thread's, which run first.
+/// compiler registers its own destructors as it goes, so this waits from a thread's, which run
+/// first.
 void finish_before_exit(cl_command_queue queue) {
   struct Finisher {
     std::vector<cl_command_queue> queues;
@@ -33,7 +35,8 @@ void finish_before_exit(cl_command_queue queue) {
     }
   };
   static thread_local Finisher finisher;
-  if (std::find(finisher.queues.begin(), finisher.queues.end(), queue) == finisher.queues.end()) finisher.queues.push_back(queue);
+  if (std::find(finisher.queues.begin(), finisher.queues.end(), queue) == finisher.queues.end())
+    finisher.queues.push_back(queue);
 }
 
 class Event final : public backend::Event {
@@ -45,14 +48,16 @@ class Event final : public backend::Event {
 
   void wait() const override { MESHMUL_OPENCL(clWaitForEvents, 1, &event_); }
   double seconds_since(const backend::Event& earlier) const override {
-    return static_cast<double>(nanoseconds() - static_cast<const Event&>(earlier).nanoseconds()) / 1e9;
+    return static_cast<double>(nanoseconds() - static_cast<const Event&>(earlier).nanoseconds()) /
+           1e9;
   }
 
  private:
   int64_t nanoseconds() const {
     wait();
     cl_ulong time = 0;
-    MESHMUL_OPENCL(clGetEventProfilingInfo, event_, CL_PROFILING_COMMAND_END, sizeof time, &time, nullptr);
+    MESHMUL_OPENCL(clGetEventProfilingInfo, event_, CL_PROFILING_COMMAND_END, sizeof time, &time,
+                   nullptr);
     return static_cast<int64_t>(time);
   }
 
@@ -67,7 +72,9 @@ class Queue::Buffer final : public backend::Buffer {
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() override { queue_.give_back(allocation_); }
-  void* data() const override { return reinterpret_cast<void*>(allocation_.address); }  // NOLINT(*-int-to-ptr)
+  void* data() const override {
+    return reinterpret_cast<void*>(allocation_.address);
+  }  // NOLINT(*-int-to-ptr)
 
  private:
   Queue& queue_;
@@ -77,17 +84,22 @@ class Queue::Buffer final : public backend::Buffer {
 Queue::Queue(const Properties& device)
     : device_(device),
       context_(MESHMUL_OPENCL_CREATE(clCreateContext, nullptr, 1, &device.id, nullptr, nullptr)),
-      queue_(MESHMUL_OPENCL_CREATE(clCreateCommandQueue, context_, device.id, CL_QUEUE_PROFILING_ENABLE)),
+      queue_(MESHMUL_OPENCL_CREATE(clCreateCommandQueue, context_, device.id,
+                                   CL_QUEUE_PROFILING_ENABLE)),
       marker_(MESHMUL_OPENCL_CREATE(clCreateBuffer, context_, CL_MEM_READ_WRITE, 4, nullptr)) {}
 
-std::shared_ptr<backend::Buffer> Queue::allocate(size_t bytes) { return std::make_shared<Buffer>(*this, std::max<size_t>(bytes, 1)); }
+std::shared_ptr<backend::Buffer> Queue::allocate(size_t bytes) {
+  return std::make_shared<Buffer>(*this, std::max<size_t>(bytes, 1));
+}
 
 Queue::Allocation Queue::take(size_t bytes) {
   if (bytes > static_cast<size_t>(device_.traits.max_buffer_bytes))
-    throw MemoryError(concat("cannot allocate ", bytes, " bytes on ", device_.name, ", which allows ", device_.traits.max_buffer_bytes, " in one array"));
+    throw MemoryError(concat("cannot allocate ", bytes, " bytes on ", device_.name,
+                             ", which allows ", device_.traits.max_buffer_bytes, " in one array"));
   const std::scoped_lock lock(memory_mutex_);
   // Exact sizes, so that a checker such as Oclgrind sees every stray access.
-  const auto same = std::find_if(idle_.begin(), idle_.end(), [&](const Allocation& idle) { return idle.bytes == bytes; });
+  const auto same = std::find_if(idle_.begin(), idle_.end(),
+                                 [&](const Allocation& idle) { return idle.bytes == bytes; });
   if (same != idle_.end()) {
     const Allocation found = in_use_[same->address] = *same;
     idle_bytes_ -= bytes;
@@ -95,11 +107,17 @@ Queue::Allocation Queue::take(size_t bytes) {
     return found;
   }
   // Drivers allocate late, and would fail in the middle of a program; so the count is kept here.
-  const auto fits = [&] { return held_bytes_ + bytes <= static_cast<size_t>(device_.traits.memory_bytes); };
+  const auto fits = [&] {
+    return held_bytes_ + bytes <= static_cast<size_t>(device_.traits.memory_bytes);
+  };
   if (!fits()) MESHMUL_OPENCL(clFinish, queue_);
   while (!fits() && !idle_.empty()) release_oldest();
-  if (!fits()) throw MemoryError(concat("cannot allocate ", bytes, " bytes on ", device_.name, ", which has ", device_.traits.memory_bytes - held_bytes_, " left"));
-  const Allocation made = {reserve_addresses(bytes), bytes, MESHMUL_OPENCL_CREATE(clCreateBuffer, context_, CL_MEM_READ_WRITE, bytes, nullptr)};
+  if (!fits())
+    throw MemoryError(concat("cannot allocate ", bytes, " bytes on ", device_.name, ", which has ",
+                             device_.traits.memory_bytes - held_bytes_, " left"));
+  const Allocation made = {
+      reserve_addresses(bytes), bytes,
+      MESHMUL_OPENCL_CREATE(clCreateBuffer, context_, CL_MEM_READ_WRITE, bytes, nullptr)};
   held_bytes_ += bytes;
   return in_use_[made.address] = made;
 }
@@ -109,7 +127,10 @@ void Queue::give_back(const Allocation& allocation) {
   in_use_.erase(allocation.address);
   idle_.push_back(allocation);
   idle_bytes_ += allocation.bytes;
-  while (idle_.size() > max_idle_buffers || idle_bytes_ > static_cast<size_t>(device_.traits.memory_bytes) / (device_.traits.uses_host_cores ? 32 : 4)) release_oldest();
+  while (idle_.size() > max_idle_buffers ||
+         idle_bytes_ > static_cast<size_t>(device_.traits.memory_bytes) /
+                           (device_.traits.uses_host_cores ? 32 : 4))
+    release_oldest();
 }
 
 void Queue::release_oldest() {
@@ -124,38 +145,49 @@ Queue::Place Queue::locate(const void* address) {
   const auto number = reinterpret_cast<std::uintptr_t>(address);
   const std::scoped_lock lock(memory_mutex_);
   auto found = in_use_.upper_bound(number);
-  if (found == in_use_.begin() || number - (--found)->first > found->second.bytes) throw Error(concat("the address ", address, " is not on ", device_.name));
+  if (found == in_use_.begin() || number - (--found)->first > found->second.bytes)
+    throw Error(concat("the address ", address, " is not on ", device_.name));
   return {found->second.memory, number - found->first};
 }
 
 void Queue::upload(void* to, const void* host, size_t bytes) {
   const Place place = locate(to);
-  if (bytes > 0) MESHMUL_OPENCL(clEnqueueWriteBuffer, queue_, place.memory, CL_TRUE, place.offset, bytes, host, 0, nullptr, nullptr);
+  if (bytes > 0)
+    MESHMUL_OPENCL(clEnqueueWriteBuffer, queue_, place.memory, CL_TRUE, place.offset, bytes, host,
+                   0, nullptr, nullptr);
 }
 
 void Queue::download(void* host, const void* from, size_t bytes) {
   const Place place = locate(from);
-  if (bytes > 0) MESHMUL_OPENCL(clEnqueueReadBuffer, queue_, place.memory, CL_TRUE, place.offset, bytes, host, 0, nullptr, nullptr);
+  if (bytes > 0)
+    MESHMUL_OPENCL(clEnqueueReadBuffer, queue_, place.memory, CL_TRUE, place.offset, bytes, host, 0,
+                   nullptr, nullptr);
 }
 
 void Queue::clear(void* data, size_t bytes) {
   constexpr char zero = 0;
   const Place place = locate(data);
-  if (bytes > 0) MESHMUL_OPENCL(clEnqueueFillBuffer, queue_, place.memory, &zero, 1, place.offset, bytes, 0, nullptr, nullptr);
+  if (bytes > 0)
+    MESHMUL_OPENCL(clEnqueueFillBuffer, queue_, place.memory, &zero, 1, place.offset, bytes, 0,
+                   nullptr, nullptr);
 }
 
 // Some drivers do not time a bare marker, and all time a fill.
 std::unique_ptr<backend::Event> Queue::record() {
   constexpr cl_uint zero = 0;
   cl_event event = nullptr;
-  MESHMUL_OPENCL(clEnqueueFillBuffer, queue_, marker_, &zero, sizeof zero, 0, sizeof zero, 0, nullptr, &event);
+  MESHMUL_OPENCL(clEnqueueFillBuffer, queue_, marker_, &zero, sizeof zero, 0, sizeof zero, 0,
+                 nullptr, &event);
   auto recorded = std::make_unique<Event>(event);
   MESHMUL_OPENCL(clFlush, queue_);
   return recorded;
 }
 
-void Queue::launch(cl_kernel kernel, const gpu::Arguments& arguments, int64_t groups, int64_t items) {
-  if (groups > INT32_MAX) throw ValueError(concat("the operation needs ", groups, " work-groups, and the limit is ", INT32_MAX));
+void Queue::launch(cl_kernel kernel, const gpu::Arguments& arguments, int64_t groups,
+                   int64_t items) {
+  if (groups > INT32_MAX)
+    throw ValueError(
+        concat("the operation needs ", groups, " work-groups, and the limit is ", INT32_MAX));
   finish_before_exit(queue_);
   gpu::Arguments offsets = arguments;
   const std::scoped_lock lock(launch_mutex_);
@@ -163,12 +195,14 @@ void Queue::launch(cl_kernel kernel, const gpu::Arguments& arguments, int64_t gr
     gpu::Address& address = i == 0 ? offsets.table : offsets.arrays[i - 1];
     const Place place = locate(address);
     address = reinterpret_cast<gpu::Address>(place.offset);  // NOLINT(*-int-to-ptr)
-    MESHMUL_OPENCL(clSetKernelArg, kernel, 1 + i, sizeof(cl_mem), place.memory != nullptr ? static_cast<const void*>(&place.memory) : nullptr);
+    MESHMUL_OPENCL(clSetKernelArg, kernel, 1 + i, sizeof(cl_mem),
+                   place.memory != nullptr ? static_cast<const void*>(&place.memory) : nullptr);
   }
   MESHMUL_OPENCL(clSetKernelArg, kernel, 0, sizeof offsets, &offsets);
   const auto local = static_cast<size_t>(items);
   const size_t global = local * groups;
-  MESHMUL_OPENCL(clEnqueueNDRangeKernel, queue_, kernel, 1, nullptr, &global, &local, 0, nullptr, nullptr);
+  MESHMUL_OPENCL(clEnqueueNDRangeKernel, queue_, kernel, 1, nullptr, &global, &local, 0, nullptr,
+                 nullptr);
   MESHMUL_OPENCL(clFlush, queue_);  // so that this device works while the others are given theirs
 }
 

@@ -9,8 +9,9 @@
 
 namespace meshmul::opencl {
 
-/// OpenCL has buffers where the seam has addresses, so each buffer is given a range of made-up ones.
-/// They are not valid on the host. A queue is never destroyed, since buffers may be freed during exit.
+/// OpenCL has buffers where the seam has addresses, so each buffer is given a range of made-up
+/// ones. They are not valid on the host. A queue is never destroyed, since buffers may be freed
+/// during exit.
 class Queue {
  public:
   explicit Queue(const Properties& device);

@@ -19,13 +19,16 @@ class Emulated : public OnEveryDevice {
 
   static std::vector<backend::Config> emulations(const Trial& trial) {
     std::vector<backend::Config> configs = configs_for(trial.contraction);
-    std::erase_if(configs, [](const auto& config) { return !config.kernel.starts_with("emulated"); });
+    std::erase_if(configs,
+                  [](const auto& config) { return !config.kernel.starts_with("emulated"); });
     EXPECT_FALSE(configs.empty());
     return configs;
   }
 
   static void expect_within_bound(Trial& trial) {
-    for (const backend::Config& config : emulations(trial)) EXPECT_EQ(trial.fault_of(device(), *device().prepare(trial.contraction, config)), std::nullopt);
+    for (const backend::Config& config : emulations(trial))
+      EXPECT_EQ(trial.fault_of(device(), *device().prepare(trial.contraction, config)),
+                std::nullopt);
   }
 
   /// The norm of the error, over that of the answer.
@@ -34,7 +37,8 @@ class Emulated : public OnEveryDevice {
     Contraction wide = trial.contraction;
     wide.c_type = f64;
     std::vector<double> exact(trial.c.offsets().size());
-    reference::ReferenceDevice().prepare(wide)->launch({trial.a.data(), trial.b.data(), exact.data()});
+    reference::ReferenceDevice().prepare(wide)->launch(
+        {trial.a.data(), trial.b.data(), exact.data()});
     double errors = 0;
     double squares = 0;
     for (size_t i = 0; i < exact.size(); ++i) {
@@ -50,10 +54,12 @@ TEST_P(Emulated, ErrsNoMoreThanSgemm) {
   for (const bool is_positive : {false, true}) {
     Trial trial = make_trial(2048, random);
     for (Memory* operand : {&trial.a, &trial.b}) {
-      for (const int64_t offset : operand->offsets()) operand->set(offset, is_positive ? std::abs(operand->at(offset)) : operand->at(offset));
+      for (const int64_t offset : operand->offsets())
+        operand->set(offset, is_positive ? std::abs(operand->at(offset)) : operand->at(offset));
     }
     const double sgemm = error_of(trial, {"warptiling", {{"slices", 1}}});
-    for (const backend::Config& config : emulations(trial)) EXPECT_LE(error_of(trial, config), sgemm) << config;
+    for (const backend::Config& config : emulations(trial))
+      EXPECT_LE(error_of(trial, config), sgemm) << config;
   }
 }
 
@@ -63,11 +69,15 @@ TEST_P(Emulated, WideExponentRanges) {
   for (const int kind : {0, 1, 2}) {
     Trial trial = make_trial(64, random);
     const auto spread = [&](Memory& operand, int64_t offset, int64_t line, int64_t k, int sign) {
-      const int64_t exponent = kind == 0 ? line * 37 % 120 - 60 : kind == 1 ? random.below(100) - 50 : sign * (k * 7 % 100 - 50);
+      const int64_t exponent = kind == 0   ? line * 37 % 120 - 60
+                               : kind == 1 ? random.below(100) - 50
+                                           : sign * (k * 7 % 100 - 50);
       operand.set(offset, std::ldexp(operand.at(offset).real(), static_cast<int>(exponent)));
     };
-    for (const int64_t offset : trial.a.offsets()) spread(trial.a, offset, offset / 64, offset % 64, 1);
-    for (const int64_t offset : trial.b.offsets()) spread(trial.b, offset, offset % 36, offset / 36, -1);
+    for (const int64_t offset : trial.a.offsets())
+      spread(trial.a, offset, offset / 64, offset % 64, 1);
+    for (const int64_t offset : trial.b.offsets())
+      spread(trial.b, offset, offset % 36, offset / 36, -1);
     expect_within_bound(trial);
   }
 }
@@ -86,11 +96,13 @@ TEST_P(Emulated, InfinitiesAndNansStayInTheirLines) {
 
 std::vector<TestedDevice> cuda_devices() {
   std::vector<TestedDevice> devices = tested_gpus();
-  std::erase_if(devices, [](const TestedDevice& device) { return !device.name.starts_with("cuda"); });
+  std::erase_if(devices,
+                [](const TestedDevice& device) { return !device.name.starts_with("cuda"); });
   return devices;
 }
 
-INSTANTIATE_TEST_SUITE_P(, Emulated, testing::ValuesIn(cuda_devices()), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Emulated, testing::ValuesIn(cuda_devices()),
+                         testing::PrintToStringParamName());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Emulated);
 
 }  // namespace

@@ -23,7 +23,8 @@ class Opencl : public testing::Test {
     }
   }
 
-  static void expect_right(backend::Device& device, const Contraction& product, const backend::Config& config) {
+  static void expect_right(backend::Device& device, const Contraction& product,
+                           const backend::Config& config) {
     Random random(1);
     Trial trial(product, Values::whole, {}, random);
     EXPECT_EQ(trial.fault_of(device, *device.prepare(product, config)), std::nullopt);
@@ -37,10 +38,19 @@ TEST_F(Opencl, TilesShrinkToTheWorkGroupAndLocalMemory) {
   properties.local_bytes = 4096;
   opencl::OpenclDevice device(properties);
   const Contraction product = matrix_product({f32, f32, f32}, 70, 90, 50);
-  const backend::Config greedy = {"general_tiled", {{"items_down", 999}, {"items_across", 999}, {"item_rows", 3}, {"item_columns", 9}, {"depth", 999}, {"width", 3}}};
+  const backend::Config greedy = {"general_tiled",
+                                  {{"items_down", 999},
+                                   {"items_across", 999},
+                                   {"item_rows", 3},
+                                   {"item_columns", 9},
+                                   {"depth", 999},
+                                   {"width", 3}}};
   auto used = device.prepare(product, greedy)->config().parameters;
   EXPECT_LE(used["items_down"] * used["items_across"], 16);
-  EXPECT_LE(4 * used["depth"] * (used["items_down"] * used["item_rows"] + used["items_across"] * used["item_columns"]), 4096);
+  EXPECT_LE(
+      4 * used["depth"] *
+          (used["items_down"] * used["item_rows"] + used["items_across"] * used["item_columns"]),
+      4096);
   expect_right(device, product, greedy);
   expect_right(device, product, {"general_dot", {{"lanes", 999}}});
 }
@@ -74,14 +84,23 @@ TEST_F(Opencl, TemporariesSpreadOverArenasThatFit) {
 TEST_F(Opencl, WithoutF64APythonNumberStillScales) {
   properties.hardware.has_f64 = false;
   opencl::OpenclDevice device(properties);
-  EXPECT_TRUE(throws<TypeError>([&] { device.prepare(matrix_product({f64, f64, f64}, 2, 2, 2)); }, "has no f64"));
+  EXPECT_TRUE(throws<TypeError>([&] { device.prepare(matrix_product({f64, f64, f64}, 2, 2, 2)); },
+                                "has no f64"));
   const IndexGroup line = {{5, 1, 0, 1, {0}}};
   for (const Op last : {Op::negate, Op::sin}) {
     Memory x(f32, {&line}, &Index::a, true);
     Memory number(f64, {}, &Index::a, true);
     x.fill(3);
     number.fill(-0.1);
-    const Map map = {line, f32, f32, {{{Op::input, f32}, {Op::input, f64, 1}, {Op::convert, f32, 1}, {Op::multiply, f32, 0, 2}, {last, f32, 3}}, {f64}}};
+    const Map map = {line,
+                     f32,
+                     f32,
+                     {{{Op::input, f32},
+                       {Op::input, f64, 1},
+                       {Op::convert, f32, 1},
+                       {Op::multiply, f32, 0, 2},
+                       {last, f32, 3}},
+                      {f64}}};
     run_on(device, *device.prepare(map), x, nullptr, x, {}, {&number});
     EXPECT_NEAR(x.at(4).real(), last == Op::negate ? 0.3 : std::sin(-0.3), 1e-7);
   }
@@ -89,7 +108,11 @@ TEST_F(Opencl, WithoutF64APythonNumberStillScales) {
 
 TEST_F(Opencl, AFailedBuildGivesItsLog) {
   const opencl::Queue queue(properties);
-  EXPECT_TRUE(throws<Error>([&] { opencl::build_kernel(properties, queue.context(), "kernel void run() { misspelt_word; }"); }, "misspelt_word"));
+  EXPECT_TRUE(throws<Error>(
+      [&] {
+        opencl::build_kernel(properties, queue.context(), "kernel void run() { misspelt_word; }");
+      },
+      "misspelt_word"));
 }
 
 }  // namespace

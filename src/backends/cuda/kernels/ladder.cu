@@ -9,7 +9,8 @@ namespace meshmul::cuda {
 /// A warp takes 32 adjacent columns, so that it reads one value of A and, if B is row-major, one
 /// cache line of B. But every multiply-add still costs two loads from global memory.
 CUDA_KERNEL(sgemm_naive, Product, naive_block.threads, 1) {
-  const Tile tile = find_tile(&parameters.given, block_index(), naive_block.rows, naive_block.columns);
+  const Tile tile =
+      find_tile(&parameters.given, block_index(), naive_block.rows, naive_block.columns);
   const Panel a = panel_of(parameters, array_a, tile);
   const Panel b = panel_of(parameters, array_b, tile);
   const int row = thread_index() / naive_block.columns;
@@ -36,7 +37,8 @@ DEVICE void copy_to_shared(float (&to)[depth][pitch], const Panel& panel, long f
 /// Lesson 2: share the loads.
 ///
 /// A block copies a 16x16 piece of each operand into shared memory, where 16 threads use each
-/// value. Global loads fall 16-fold, and the two shared loads of each multiply-add become the limit.
+/// value. Global loads fall 16-fold, and the two shared loads of each multiply-add become the
+/// limit.
 CUDA_KERNEL(sgemm_smem_tiling, Product, smem_block.threads, 1) {
   constexpr int side = smem_block.rows;
   SHARED float a_piece[side][side + 1];
@@ -52,7 +54,8 @@ CUDA_KERNEL(sgemm_smem_tiling, Product, smem_block.threads, 1) {
     copy_to_shared<smem_block.threads>(a_piece, a, first_k);
     copy_to_shared<smem_block.threads>(b_piece, b, first_k);
     sync_block();  // the pieces are whole
-    UNROLLED for (int k = 0; k < side; ++k) sum = fma(a_piece[k][row], b_piece[k][column], sum);
+    UNROLLED for (int k = 0; k < side; ++k)
+      sum = fma(a_piece[k][row], b_piece[k][column], sum);
     sync_block();  // nobody reads them any more
   }
   store_one(parameters, tile, row, column, sum);
@@ -79,13 +82,16 @@ CUDA_KERNEL(sgemm_blocktiling_1d, Product, tiling_1d_block.threads, 1) {
     sync_block();
     UNROLLED for (int k = 0; k < step_depth; ++k) {
       const float b_value = b_piece[k][column];
-      UNROLLED for (int i = 0; i < 8; ++i) sums[i] = fma(a_piece[k][row + i], b_value, sums[i]);
+      UNROLLED for (int i = 0; i < 8; ++i)
+        sums[i] = fma(a_piece[k][row + i], b_value, sums[i]);
     }
     sync_block();
   }
   float moved[8];  // to memory, so that the store's loop can stay rolled
-  UNROLLED for (int i = 0; i < 8; ++i) moved[i] = sums[i];
-  ROLLED for (int i = 0; i < 8; ++i) store_one(parameters, tile, row + i, column, moved[i]);
+  UNROLLED for (int i = 0; i < 8; ++i)
+    moved[i] = sums[i];
+  ROLLED for (int i = 0; i < 8; ++i)
+    store_one(parameters, tile, row + i, column, moved[i]);
 }
 
 /// Lesson 4: a square of sums in each thread.
@@ -118,7 +124,8 @@ CUDA_KERNEL(sgemm_blocktiling_2d, Product, sgemm_block.threads, 1) {
     }
     sync_block();
   }
-  store_runs(parameters, tile, sums, [&](int run) { return Spot{row + run / 2, column + run % 2 * 4}; });
+  store_runs(parameters, tile, sums,
+             [&](int run) { return Spot{row + run / 2, column + run % 2 * 4}; });
 }
 
 /// Lesson 5: sixteen bytes at a time.
@@ -129,7 +136,8 @@ CUDA_KERNEL(sgemm_blocktiling_2d, Product, sgemm_block.threads, 1) {
 CUDA_KERNEL(sgemm_blocktiling_2d_vec4, Product, sgemm_block.threads, 2) {
   SHARED Step a_step;
   SHARED Step b_step;
-  const Tile tile = find_tile(&parameters.given, block_index(), sgemm_block.rows, sgemm_block.columns);
+  const Tile tile =
+      find_tile(&parameters.given, block_index(), sgemm_block.rows, sgemm_block.columns);
   Carrier a(panel_of(parameters, array_a, tile), parameters.given.is_along_depth[array_a] != 0);
   Carrier b(panel_of(parameters, array_b, tile), parameters.given.is_along_depth[array_b] != 0);
   const int row = thread_index() / 16 * 4;
@@ -151,7 +159,9 @@ CUDA_KERNEL(sgemm_blocktiling_2d_vec4, Product, sgemm_block.threads, 2) {
     }
     sync_block();
   }
-  store_runs(parameters, tile, sums, [&](int run) { return Spot{row + run / 8 * 64 + run / 2 % 4, column + run % 2 * 64}; });
+  store_runs(parameters, tile, sums, [&](int run) {
+    return Spot{row + run / 8 * 64 + run / 2 % 4, column + run % 2 * 64};
+  });
 }
 
 }  // namespace meshmul::cuda

@@ -1,5 +1,5 @@
-// Tensor cores from sm_80 on: cp.async fills three stages of slabs, ldmatrix reads them, and each of
-// eight warps multiplies 64 by 32 with mma.
+// Tensor cores from sm_80 on: cp.async fills three stages of slabs, ldmatrix reads them, and each
+// of eight warps multiplies 64 by 32 with mma.
 #include "backends/cuda/kernels/slabs.cuh"
 
 namespace meshmul::cuda {
@@ -10,12 +10,16 @@ class SlabCopier {
  public:
   static constexpr int depth = slab_row_bytes / element_bytes;
 
-  DEVICE SlabCopier(const Product& product, int array, const Tile& tile) : base_(product.given.arrays[array]) {
+  DEVICE SlabCopier(const Product& product, int array, const Tile& tile)
+      : base_(product.given.arrays[array]) {
     const Strides& strides = array == array_a ? product.a : product.b;
     const long first = array == array_a ? tile.row : tile.column;
-    lines_ = static_cast<int>(smaller((array == array_a ? product.given.rows : product.given.columns) - first, 128));
+    lines_ = static_cast<int>(
+        smaller((array == array_a ? product.given.rows : product.given.columns) - first, 128));
     row_bytes_ = (is_along_depth ? strides.line : strides.depth) * element_bytes;
-    offset_ = (tile.batch * strides.batch + first * strides.line + tile.first_k * strides.depth) * element_bytes + row() * row_bytes_ + chunk() * 16;
+    offset_ = (tile.batch * strides.batch + first * strides.line + tile.first_k * strides.depth) *
+                  element_bytes +
+              row() * row_bytes_ + chunk() * 16;
   }
 
   /// Starts the copy of the next stage, which has `left` in depth before the end.
@@ -24,10 +28,14 @@ class SlabCopier {
       const int slab = i / 2;
       const int further = i % 2 * 32 + (is_along_depth ? slab * slab_rows : 0);
       const int before = is_along_depth ? 0 : slab * slab_row_bytes;
-      const int room = (is_along_depth ? (left < depth ? left : depth) : lines_) * element_bytes - before - chunk() * 16;
+      const int room = (is_along_depth ? (left < depth ? left : depth) : lines_) * element_bytes -
+                       before - chunk() * 16;
       const bool is_inside = row() + further < (is_along_depth ? lines_ : left) && room > 0;
       copy_async(slabs + slab * slab_bytes + chunk_offset(row() + i % 2 * 32, chunk()),
-                 is_inside ? base_ + offset_ + further * row_bytes_ + before : base_, !is_inside ? 0 : room < 16 ? room : 16);
+                 is_inside ? base_ + offset_ + further * row_bytes_ + before : base_,
+                 !is_inside  ? 0
+                 : room < 16 ? room
+                             : 16);
     }
     offset_ += is_along_depth ? slab_row_bytes : slab_rows * row_bytes_;
   }
@@ -48,9 +56,12 @@ DEVICE void load_fragment(uint (&to)[4], uint slabs, int first_line, int part) {
   const int row = thread_index() % 8;
   const int line = first_line % slab_rows + (is_a ? matrix % 2 : matrix / 2) * 8;
   const int half = 2 * part + (is_a ? matrix / 2 : matrix % 2);
-  load_matrices<!is_along_depth>(to, slabs + first_line / slab_rows * slab_bytes + (is_along_depth ? chunk_offset(line + row, half) : chunk_offset(8 * half + row, line / 8)));
+  load_matrices<!is_along_depth>(to, slabs + first_line / slab_rows * slab_bytes +
+                                         (is_along_depth ? chunk_offset(line + row, half)
+                                                         : chunk_offset(8 * half + row, line / 8)));
   if constexpr (input == Input::tf32) {
-    UNROLLED for (uint& word : to) word = round_to_tf32(word);
+    UNROLLED for (uint& word : to)
+      word = round_to_tf32(word);
   }
 }
 
@@ -59,9 +70,14 @@ DEVICE void multiply_stage(typename Kind::Sum (&sums)[16][4], uint stage, Spot c
   UNROLLED for (int pair = 0; pair < Kind::pairs; ++pair) {
     uint a[4][4];
     uint b[2][4];
-    UNROLLED for (int i = 0; i < 4; ++i) load_fragment<Kind::input, a_along_depth, true>(a[i], stage, corner.row + 16 * i, Kind::a_part(pair));
-    UNROLLED for (int j = 0; j < 2; ++j) load_fragment<Kind::input, b_along_depth, false>(b[j], stage + 2 * slab_bytes, corner.column + 16 * j, Kind::b_part(pair));
-    UNROLLED for (int i = 0; i < 16; ++i) mma<Kind::input>(sums[i], a[i / 4], b[i % 4 / 2][i % 2 * 2], b[i % 4 / 2][i % 2 * 2 + 1]);
+    UNROLLED for (int i = 0; i < 4; ++i)
+      load_fragment<Kind::input, a_along_depth, true>(a[i], stage, corner.row + 16 * i,
+                                                      Kind::a_part(pair));
+    UNROLLED for (int j = 0; j < 2; ++j)
+      load_fragment<Kind::input, b_along_depth, false>(b[j], stage + 2 * slab_bytes,
+                                                       corner.column + 16 * j, Kind::b_part(pair));
+    UNROLLED for (int i = 0; i < 16; ++i)
+      mma<Kind::input>(sums[i], a[i / 4], b[i % 4 / 2][i % 2 * 2], b[i % 4 / 2][i % 2 * 2 + 1]);
   }
 }
 
@@ -83,9 +99,11 @@ DEVICE void multiply_by_mma(const Product& product) {
   };
 
   int left = static_cast<int>(tile.end_k - tile.first_k);
-  UNROLLED for (int stage = 0; stage < mma_stages - 1; ++stage) start_copies(stage, left - stage * depth);
+  UNROLLED for (int stage = 0; stage < mma_stages - 1; ++stage)
+    start_copies(stage, left - stage * depth);
   typename Kind::Sum sums[16][4] = {};
-  ROLLED for (int stage = 0; left > 0; left -= depth, stage = stage == mma_stages - 1 ? 0 : stage + 1) {
+  ROLLED for (int stage = 0; left > 0;
+              left -= depth, stage = stage == mma_stages - 1 ? 0 : stage + 1) {
     wait_for_copies<mma_stages - 2>();
     sync_block();  // this stage has arrived, and every warp has left the one before
     start_copies(stage == 0 ? mma_stages - 1 : stage - 1, left - (mma_stages - 1) * depth);
@@ -99,7 +117,9 @@ DEVICE void multiply_by_mma(const Product& product) {
   }
   turn_into_runs(sums);
   const Spot own = spot_in_fragment();
-  const auto spot_of = [&](int i) { return Spot{corner.row + i / 4 * 16 + own.row, corner.column + i % 4 * 8 + own.column}; };
+  const auto spot_of = [&](int i) {
+    return Spot{corner.row + i / 4 * 16 + own.row, corner.column + i % 4 * 8 + own.column};
+  };
   if constexpr (Kind::is_emulated) {
     store_all_plainly<type_f32>(product, tile, sums, spot_of);
   } else {

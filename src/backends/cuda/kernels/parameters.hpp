@@ -1,4 +1,5 @@
-// What the host and the CUDA kernels agree on. Every kernel takes one of these structs, or Arguments.
+// What the host and the CUDA kernels agree on. Every kernel takes one of these structs, or
+// Arguments.
 #pragma once
 
 #include "backends/gpu/arguments.hpp"

@@ -12,7 +12,9 @@ namespace meshmul::cuda {
 
 /// Where a 16-byte chunk lies in a slab. Eight rows put any one chunk in eight different banks.
 /// This is the copy engine's 128-byte swizzle, for a slab that is aligned to 1,024 bytes.
-DEVICE uint chunk_offset(int row, int chunk) { return row * slab_row_bytes + (chunk ^ (row % 8)) * 16; }
+DEVICE uint chunk_offset(int row, int chunk) {
+  return row * slab_row_bytes + (chunk ^ (row % 8)) * 16;
+}
 
 /// A wgmma's name for one part of the slabs from `address` on.
 template <bool is_along_depth>
@@ -21,14 +23,16 @@ DEVICE ulong describe_part(uint address, int part) {
   constexpr ulong next_slab = is_along_depth ? 16 : slab_bytes;  // unused along the depth
   constexpr ulong swizzle_128_bytes = 1;
   const uint start = address + part * (is_along_depth ? 32 : 16 * slab_row_bytes);
-  return (start & 0x3ffff) >> 4 | next_slab >> 4 << 16 | eight_rows >> 4 << 32 | swizzle_128_bytes << 62;
+  return (start & 0x3ffff) >> 4 | next_slab >> 4 << 16 | eight_rows >> 4 << 32 |
+         swizzle_128_bytes << 62;
 }
 
 template <Input kind, int narrow, int bytes, class Total = float>
 struct Ordinary {
   using Sum = Total;
   static constexpr Input input = kind;
-  static constexpr int narrow_type = narrow;  ///< the result type that has a quick store, beside Sum
+  static constexpr int narrow_type =
+      narrow;  ///< the result type that has a quick store, beside Sum
   static constexpr int element_bytes = bytes;
   static constexpr bool is_emulated = false;
   /// The pairs of parts that are multiplied.
@@ -53,11 +57,12 @@ struct Emulated : Ordinary<Input::f16, type_f32, 2> {
 
 template <int count>
 DEVICE void add_fragments(float (&sums)[count][4], const float (&more)[count][4]) {
-  UNROLLED for (int i = 0; i < 4 * count; ++i) sums[i / 4][i % 4] += more[i / 4][i % 4];
+  UNROLLED for (int i = 0; i < 4 * count; ++i)
+    sums[i / 4][i % 4] += more[i / 4][i % 4];
 }
 
-/// In a 16x8 fragment, lane 4 g + t has columns 2 t and 2 t + 1 of rows g and g + 8. Neighbours swap
-/// halves, so that each has one run of four columns, at `spot_in_fragment()`.
+/// In a 16x8 fragment, lane 4 g + t has columns 2 t and 2 t + 1 of rows g and g + 8. Neighbours
+/// swap halves, so that each has one run of four columns, at `spot_in_fragment()`.
 template <class Sum, int count>
 DEVICE void turn_into_runs(Sum (&fragments)[count][4]) {
   const int lane = thread_index() % 32;

@@ -2,8 +2,8 @@
 //
 // A warp takes 32 by 64 of the block's tile, so its shared loads touch only 4 vectors of A and 8 of
 // B, which the hardware broadcasts. And nothing waits: while one step is multiplied, the next is on
-// its way from global memory to the other half of shared memory; while one k is multiplied, the next
-// is on its way to the other half of the registers. That leaves one barrier for each step.
+// its way from global memory to the other half of shared memory; while one k is multiplied, the
+// next is on its way to the other half of the registers. That leaves one barrier for each step.
 //
 // A result with too few tiles to fill the GPU is cut into slices of K, which `find_tile` hands out.
 #include "backends/cuda/kernels/panel.cuh"
@@ -17,7 +17,8 @@ inline constexpr int row_gap = 16, column_gap = 32;
 DEVICE Spot first_spot(uint thread) {
   const uint warp = thread / 32;
   const uint lane = thread % 32;
-  return {static_cast<int>(warp / 2 * 32 + (lane / 16 * 2 + lane % 2) * 4), static_cast<int>(warp % 2 * 64 + lane / 2 % 8 * 4)};
+  return {static_cast<int>(warp / 2 * 32 + (lane / 16 * 2 + lane % 2) * 4),
+          static_cast<int>(warp % 2 * 64 + lane / 2 % 8 * 4)};
 }
 
 template <bool a_along_depth, bool b_along_depth>
@@ -57,7 +58,7 @@ DEVICE void multiply_by_warps(const Product& product) {
   };
   // Most steps need no thought of the edges.
   const int edge = a.has_every_line() && b.has_every_line() ? 2 * step_depth : left + 1;
- ROLLED for (; left >= edge; left -= step_depth) {
+  ROLLED for (; left >= edge; left -= step_depth) {
     a.fetch_whole();
     b.fetch_whole();
     multiply_step();
@@ -69,14 +70,27 @@ DEVICE void multiply_by_warps(const Product& product) {
   }
   // Finding its place again costs a thread less than the registers that would keep it.
   const Spot corner = first_spot(opaque(thread_index()));
-  store_runs(product, find_tile(&product.given, opaque(block_index()), sgemm_block.rows, sgemm_block.columns), sums,
-             [&](int run) { return Spot{corner.row + run / 8 * row_gap + run / 2 % 4, corner.column + run % 2 * column_gap}; });
+  store_runs(
+      product,
+      find_tile(&product.given, opaque(block_index()), sgemm_block.rows, sgemm_block.columns), sums,
+      [&](int run) {
+        return Spot{corner.row + run / 8 * row_gap + run / 2 % 4,
+                    corner.column + run % 2 * column_gap};
+      });
 }
 
 // The suffix says which way A and B are contiguous: along k, or along their lines.
-CUDA_KERNEL(sgemm_warptiling_kk, Product, sgemm_block.threads, 2) { multiply_by_warps<true, true>(parameters); }
-CUDA_KERNEL(sgemm_warptiling_kl, Product, sgemm_block.threads, 2) { multiply_by_warps<true, false>(parameters); }
-CUDA_KERNEL(sgemm_warptiling_lk, Product, sgemm_block.threads, 2) { multiply_by_warps<false, true>(parameters); }
-CUDA_KERNEL(sgemm_warptiling_ll, Product, sgemm_block.threads, 2) { multiply_by_warps<false, false>(parameters); }
+CUDA_KERNEL(sgemm_warptiling_kk, Product, sgemm_block.threads, 2) {
+  multiply_by_warps<true, true>(parameters);
+}
+CUDA_KERNEL(sgemm_warptiling_kl, Product, sgemm_block.threads, 2) {
+  multiply_by_warps<true, false>(parameters);
+}
+CUDA_KERNEL(sgemm_warptiling_lk, Product, sgemm_block.threads, 2) {
+  multiply_by_warps<false, true>(parameters);
+}
+CUDA_KERNEL(sgemm_warptiling_ll, Product, sgemm_block.threads, 2) {
+  multiply_by_warps<false, false>(parameters);
+}
 
 }  // namespace meshmul::cuda

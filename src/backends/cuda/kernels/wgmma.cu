@@ -42,8 +42,10 @@ class Ring {
 template <int columns, class Work>
 DEVICE void for_each_tile(const HopperProduct& hopper, Work work) {
   const uint size = hopper.cluster_size;
-  ROLLED for (uint number = block_index() / size; number < hopper.tiles; number += block_count() / size) {
-    Tile tile = find_tile(&hopper.product.given, number, hopper_block.rows * static_cast<int>(size), columns);
+  ROLLED for (uint number = block_index() / size; number < hopper.tiles;
+              number += block_count() / size) {
+    Tile tile = find_tile(&hopper.product.given, number, hopper_block.rows * static_cast<int>(size),
+                          columns);
     tile.row += rank_in_cluster() * hopper_block.rows;
     work(tile, static_cast<int>((tile.end_k - tile.first_k + slab_rows - 1) / slab_rows));
   }
@@ -56,12 +58,14 @@ DEVICE void produce(const HopperProduct& hopper) {
     const auto batch = static_cast<int>(tile.batch);
     const auto row = static_cast<int>(tile.row);
     const auto column = static_cast<int>(tile.column);
-    ROLLED for (int k = static_cast<int>(tile.first_k); steps > 0; --steps, k += slab_rows, ring.advance()) {
+    ROLLED for (int k = static_cast<int>(tile.first_k); steps > 0;
+                --steps, k += slab_rows, ring.advance()) {
       wait_for_phase(ring.empty(), ring.parity() ^ 1);
       arrive_expecting(ring.full(), ring.stage_bytes);
       UNROLLED for (int i = 0; i < 2; ++i) {
         const int line = row + i * slab_rows;
-        tma_load(ring.a_slab(i), &hopper.a_map, a_along_depth ? k : line, a_along_depth ? line : k, batch, ring.full());
+        tma_load(ring.a_slab(i), &hopper.a_map, a_along_depth ? k : line, a_along_depth ? line : k,
+                 batch, ring.full());
       }
       UNROLLED for (int i = 0; i < b_slabs; ++i) {
         const int line = column + i * slab_rows;
@@ -80,7 +84,8 @@ DEVICE void produce(const HopperProduct& hopper) {
 /// Sends a consumer's 64 rows out a slab at a time, through its two slabs in turn. The copy engine
 /// clips them to C.
 template <int type, int count>
-DEVICE void store_by_tma(const HopperProduct& hopper, const Tile& tile, const float (&sums)[count][4], int consumer, uint slabs) {
+DEVICE void store_by_tma(const HopperProduct& hopper, const Tile& tile,
+                         const float (&sums)[count][4], int consumer, uint slabs) {
   constexpr int element_bytes = type == type_f32 ? 4 : 2;
   constexpr int per_slab = slab_row_bytes / element_bytes / 8;
   const float alpha = as_float(static_cast<uint>(hopper.product.given.alpha[0]));
@@ -104,13 +109,16 @@ DEVICE void store_by_tma(const HopperProduct& hopper, const Tile& tile, const fl
     publish_to_copy_engine();
     sync_some(1 + consumer, warpgroup);
     if (thread == 0) {
-      tma_store(&hopper.c_map, static_cast<int>(tile.column) + piece * per_slab * 8, static_cast<int>(tile.row) + consumer * slab_rows, static_cast<int>(tile.result_batch), slab);
+      tma_store(&hopper.c_map, static_cast<int>(tile.column) + piece * per_slab * 8,
+                static_cast<int>(tile.row) + consumer * slab_rows,
+                static_cast<int>(tile.result_batch), slab);
     }
   }
 }
 
 template <class Kind, int count>
-DEVICE void store_tile(const HopperProduct& hopper, const Tile& tile, float (&sums)[count][4], int consumer, uint slabs) {
+DEVICE void store_tile(const HopperProduct& hopper, const Tile& tile, float (&sums)[count][4],
+                       int consumer, uint slabs) {
   if (Kind::is_emulated || (hopper.stores_by_tma && hopper.product.c_type == type_f32)) {
     store_by_tma<type_f32>(hopper, tile, sums, consumer, slabs);
   } else if (hopper.stores_by_tma && hopper.product.c_type == Kind::narrow_type) {
@@ -133,7 +141,8 @@ DEVICE void consume(const HopperProduct& hopper, int consumer) {
     pin(sums);
     wgmma_fence();
     UNROLLED for (int pair = 0; pair < Kind::pairs; ++pair) {
-      wgmma<Kind::input, a_along_depth, b_along_depth>(sums, describe_part<a_along_depth>(ring.a_slab(consumer), Kind::a_part(pair)),
+      wgmma<Kind::input, a_along_depth, b_along_depth>(
+          sums, describe_part<a_along_depth>(ring.a_slab(consumer), Kind::a_part(pair)),
           describe_part<b_along_depth>(ring.b_slab(0), Kind::b_part(pair)), adds || pair > 0);
     }
     wgmma_commit();
@@ -179,7 +188,8 @@ DEVICE void consume(const HopperProduct& hopper, int consumer) {
 
 template <class Kind, bool a_along_depth = true, bool b_along_depth = true>
 DEVICE void multiply_by_wgmma(const HopperProduct& hopper) {
-  constexpr int b_slabs = (Kind::is_emulated ? hopper_emulated_block : hopper_block).columns / slab_rows;
+  constexpr int b_slabs =
+      (Kind::is_emulated ? hopper_emulated_block : hopper_block).columns / slab_rows;
   if (thread_index() == 0) {
     Ring<b_slabs> ring;
     UNROLLED for (int i = 0; i < ring.stages; ++i, ring.advance()) {
@@ -205,8 +215,10 @@ DEVICE void multiply_by_wgmma(const HopperProduct& hopper) {
   }
 }
 
-#define WGMMA_KERNEL(name, ...) \
-  CUDA_KERNEL(name, HopperProduct, hopper_block.threads, 1) { multiply_by_wgmma<__VA_ARGS__>(parameters); }
+#define WGMMA_KERNEL(name, ...)                               \
+  CUDA_KERNEL(name, HopperProduct, hopper_block.threads, 1) { \
+    multiply_by_wgmma<__VA_ARGS__>(parameters);               \
+  }
 
 WGMMA_KERNEL(wgmma_f16_kk, F16, true, true)
 WGMMA_KERNEL(wgmma_f16_kl, F16, true, false)

@@ -56,7 +56,8 @@ FUNCTION Value converted(Value value, int from, int to) {
   const long whole = value.first.whole;
   if (from < type_f16) {
     if (to < type_f16) return whole_value(whole, to);
-    if (part_type(to) == type_f32) return inexact_value(from == type_u64 ? (float)(ulong)whole : (float)whole, 0);
+    if (part_type(to) == type_f32)
+      return inexact_value(from == type_u64 ? (float)(ulong)whole : (float)whole, 0);
     value = inexact_value(from == type_u64 ? (Wide)(ulong)whole : (Wide)whole, 0);
   }
   if (to == type_bool) return whole_value(value.first.real != 0 || value.second.real != 0, to);
@@ -71,7 +72,8 @@ FUNCTION Value load_value(const Arguments* given, int array, Place place) {
   const long offset = offset_of_element(given, array, place);
   if (type < type_f16) return whole_value(load_whole(data, type, offset), type);
   if (type < type_c64) return inexact_value(load_wide(data, type, offset), 0);
-  return inexact_value(load_wide(data, part_type(type), 2 * offset), load_wide(data, part_type(type), 2 * offset + 1));
+  return inexact_value(load_wide(data, part_type(type), 2 * offset),
+                       load_wide(data, part_type(type), 2 * offset + 1));
 }
 
 FUNCTION void store_value(const Arguments* given, Place place, Value value, int value_type) {
@@ -107,7 +109,8 @@ FUNCTION Wide apply_to_reals(int op, Wide x, Wide y) {
   switch (op) {
     case op_negate: return -x;
     case op_relu: return x < 0 ? 0 : x;
-    case op_gelu: return x / (1 + exp(WIDE(-1.5957691216057308) * (x + WIDE(0.044715) * x * x * x)));
+    case op_gelu:
+      return x / (1 + exp(WIDE(-1.5957691216057308) * (x + WIDE(0.044715) * x * x * x)));
     case op_erf: return erf(x);
     case op_tanh: return tanh(x);
     case op_exp: return exp(x);
@@ -130,10 +133,12 @@ FUNCTION Value complex_quotient(Wide a, Wide b, Wide c, Wide d) {
   if (d == 0) return inexact_value(a / c, b / c);
   const Wide scale = fabs(c) > fabs(d) ? fabs(c) : fabs(d);
   const Wide divisor = c * (c / scale) + d * (d / scale);
-  return inexact_value((a * (c / scale) + b * (d / scale)) / divisor, (b * (c / scale) - a * (d / scale)) / divisor);
+  return inexact_value((a * (c / scale) + b * (d / scale)) / divisor,
+                       (b * (c / scale) - a * (d / scale)) / divisor);
 }
 
-/// exp, tanh, sin or cos of a + bi. Each takes circular functions of one part, and hyperbolic ones of the other.
+/// exp, tanh, sin or cos of a + bi. Each takes circular functions of one part, and hyperbolic ones
+/// of the other.
 FUNCTION Value complex_function(int op, Wide a, Wide b) {
   const bool turns_by_a = op == op_sin || op == op_cos;
   const Wide sine = sin(turns_by_a ? a : b);
@@ -144,7 +149,8 @@ FUNCTION Value complex_function(int op, Wide a, Wide b) {
   if (op == op_sin) return inexact_value(sine * even, cosine * odd);
   if (op == op_cos) return inexact_value(cosine * even, -sine * odd);
   const Wide divisor = odd * odd + cosine * cosine;
-  return inexact_value(fabs(a) > 20 ? (a > 0 ? 1 : -1) : odd * even / divisor, sine * cosine / divisor);
+  return inexact_value(fabs(a) > 20 ? (a > 0 ? 1 : -1) : odd * even / divisor,
+                       sine * cosine / divisor);
 }
 
 FUNCTION Value apply_to_complex(int op, Wide a, Wide b, Wide c, Wide d) {
@@ -164,8 +170,13 @@ FUNCTION Value apply_to_complex(int op, Wide a, Wide b, Wide c, Wide d) {
 FUNCTION Value apply(int op, int type, int first_type, Value x, Value y) {
   if (op == op_input) return x;
   if (op == op_convert) return converted(x, first_type, type);
-  if (type < type_f16) return whole_value(apply_to_wholes(op, type, x.first.whole, y.first.whole), type);
-  const Value result = type < type_c64 ? inexact_value(apply_to_reals(op, x.first.real, y.first.real), 0)
-      : apply_to_complex(op, x.first.real, x.second.real, y.first.real, y.second.real);
-  return part_type(type) == type_f64 ? result : inexact_value((float)result.first.real, (float)result.second.real);
+  if (type < type_f16)
+    return whole_value(apply_to_wholes(op, type, x.first.whole, y.first.whole), type);
+  const Value result =
+      type < type_c64
+          ? inexact_value(apply_to_reals(op, x.first.real, y.first.real), 0)
+          : apply_to_complex(op, x.first.real, x.second.real, y.first.real, y.second.real);
+  return part_type(type) == type_f64
+             ? result
+             : inexact_value((float)result.first.real, (float)result.second.real);
 }

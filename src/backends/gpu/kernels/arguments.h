@@ -7,12 +7,42 @@
 
 // These follow DType and Op.
 enum {
-  type_bool, type_i8, type_i16, type_i32, type_i64, type_u8, type_u16, type_u32, type_u64,
-  type_f16, type_bf16, type_f32, type_f64, type_c64, type_c128
+  type_bool,
+  type_i8,
+  type_i16,
+  type_i32,
+  type_i64,
+  type_u8,
+  type_u16,
+  type_u32,
+  type_u64,
+  type_f16,
+  type_bf16,
+  type_f32,
+  type_f64,
+  type_c64,
+  type_c128
 };
 enum {
-  op_input, op_convert, op_negate, op_conjugate, op_relu, op_gelu, op_erf, op_tanh, op_exp, op_sin,
-  op_cos, op_add, op_subtract, op_multiply, op_divide, op_maximum, op_greater, op_equal, op_mask
+  op_input,
+  op_convert,
+  op_negate,
+  op_conjugate,
+  op_relu,
+  op_gelu,
+  op_erf,
+  op_tanh,
+  op_exp,
+  op_sin,
+  op_cos,
+  op_add,
+  op_subtract,
+  op_multiply,
+  op_divide,
+  op_maximum,
+  op_greater,
+  op_equal,
+  op_mask
 };
 
 enum { array_a, array_b, array_c, first_extra, max_arrays = 18 };
@@ -34,7 +64,7 @@ enum { run_length = 4 };
 
 enum { sum_of_products, sum_of_a, maximum_of_a };
 
-#ifdef __OPENCL_VERSION__
+#ifndef __cplusplus
 typedef ulong Address;
 #else
 typedef char* Address;

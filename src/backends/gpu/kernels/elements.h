@@ -42,7 +42,8 @@ FUNCTION long offset_of_row(const Arguments* given, int array, Place place) {
 }
 
 FUNCTION long offset_of_element(const Arguments* given, int array, Place place) {
-  return offset_of_row(given, array, place) + offset_along(given, array, along_columns, place.column);
+  return offset_of_row(given, array, place) +
+         offset_along(given, array, along_columns, place.column);
 }
 
 FUNCTION float from_bf16(ushort bits) { return as_float((uint)bits << 16); }
@@ -52,36 +53,42 @@ FUNCTION ushort to_bf16(float value) {
   return (ushort)((value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-FUNCTION float from_16_bits(ushort bits, int type) { return type == type_f16 ? from_f16(bits) : from_bf16(bits); }
-FUNCTION ushort to_16_bits(float value, int type) { return type == type_f16 ? to_f16(value) : to_bf16(value); }
+FUNCTION float from_16_bits(ushort bits, int type) {
+  return type == type_f16 ? from_f16(bits) : from_bf16(bits);
+}
+FUNCTION ushort to_16_bits(float value, int type) {
+  return type == type_f16 ? to_f16(value) : to_bf16(value);
+}
 
 #define ELEMENT(Type) (((GLOBAL Type*)data)[offset])
 
 /// Defines a function that reads an element of any real type as a `Type`.
-#define DEFINE_LOAD(Type, name)                                    \
-  FUNCTION Type name(Address data, int type, long offset) {        \
-    switch (type) {                                                \
-      case type_f32: return (Type)ELEMENT(float);                  \
-      case type_f16: return (Type)from_f16(ELEMENT(ushort));       \
-      case type_bf16: return (Type)from_bf16(ELEMENT(ushort));     \
-      case type_f64: return (Type)LOAD_F64;                        \
-      case type_bool: return (Type)(ELEMENT(uchar) != 0 ? 1 : 0);  \
-      case type_i8: return (Type)ELEMENT(signed char);             \
-      case type_i16: return (Type)ELEMENT(short);                  \
-      case type_i32: return (Type)ELEMENT(int);                    \
-      case type_i64: return (Type)ELEMENT(long);                   \
-      case type_u8: return (Type)ELEMENT(uchar);                   \
-      case type_u16: return (Type)ELEMENT(ushort);                 \
-      case type_u32: return (Type)ELEMENT(uint);                   \
-      default: return (Type)ELEMENT(ulong);                        \
-    }                                                              \
+#define DEFINE_LOAD(Type, name)                                   \
+  FUNCTION Type name(Address data, int type, long offset) {       \
+    switch (type) {                                               \
+      case type_f32: return (Type)ELEMENT(float);                 \
+      case type_f16: return (Type)from_f16(ELEMENT(ushort));      \
+      case type_bf16: return (Type)from_bf16(ELEMENT(ushort));    \
+      case type_f64: return (Type)LOAD_F64;                       \
+      case type_bool: return (Type)(ELEMENT(uchar) != 0 ? 1 : 0); \
+      case type_i8: return (Type)ELEMENT(signed char);            \
+      case type_i16: return (Type)ELEMENT(short);                 \
+      case type_i32: return (Type)ELEMENT(int);                   \
+      case type_i64: return (Type)ELEMENT(long);                  \
+      case type_u8: return (Type)ELEMENT(uchar);                  \
+      case type_u16: return (Type)ELEMENT(ushort);                \
+      case type_u32: return (Type)ELEMENT(uint);                  \
+      default: return (Type)ELEMENT(ulong);                       \
+    }                                                             \
   }
 
 DEFINE_LOAD(float, load_float)
 DEFINE_LOAD(Wide, load_wide)
 DEFINE_LOAD(long, load_whole)
 
-FUNCTION int part_type(int type) { return type == type_c64 ? type_f32 : type == type_c128 ? type_f64 : type; }
+FUNCTION int part_type(int type) {
+  return type == type_c64 ? type_f32 : type == type_c128 ? type_f64 : type;
+}
 
 /// Into an integer type, which wraps it.
 FUNCTION void store_whole(Address data, int type, long offset, long value) {

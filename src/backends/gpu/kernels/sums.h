@@ -46,7 +46,8 @@ FUNCTION Sum scaled(long real_bits, long imaginary_bits, Sum x) {
 FUNCTION Sum load_sum(Address data, int type, long offset, int is_conjugate) {
   if (type < type_c64) return make_sum(load_part(data, type, offset), 0);
   const Part imaginary = load_part(data, part_type(type), 2 * offset + 1);
-  return make_sum(load_part(data, part_type(type), 2 * offset), is_conjugate ? -imaginary : imaginary);
+  return make_sum(load_part(data, part_type(type), 2 * offset),
+                  is_conjugate ? -imaginary : imaginary);
 }
 
 FUNCTION void store_sum(Address data, int type, long offset, Sum sum) {
@@ -62,19 +63,27 @@ typedef Part Sum;
 
 FUNCTION Sum make_sum(Part real, Part imaginary) { return real; }
 FUNCTION Sum plus(Sum x, Sum y) { return x + y; }
-FUNCTION Sum scaled(long real_bits, long imaginary_bits, Sum x) { return part_from_bits(real_bits) * x; }
-FUNCTION Sum load_sum(Address data, int type, long offset, int is_conjugate) { return load_part(data, type, offset); }
+FUNCTION Sum scaled(long real_bits, long imaginary_bits, Sum x) {
+  return part_from_bits(real_bits) * x;
+}
+FUNCTION Sum load_sum(Address data, int type, long offset, int is_conjugate) {
+  return load_part(data, type, offset);
+}
 
 #if SUM_KIND == WHOLE_SUMS
 FUNCTION Sum multiply_add(Sum x, Sum y, Sum sum) { return x * y + sum; }
-FUNCTION void store_sum(Address data, int type, long offset, Sum sum) { store_whole(data, type, offset, (long)sum); }
+FUNCTION void store_sum(Address data, int type, long offset, Sum sum) {
+  store_whole(data, type, offset, (long)sum);
+}
 FUNCTION Sum larger(Sum x, Sum y, int type) {
   const Sum sign_bit = type >= type_i8 && type <= type_i64 ? (Sum)1 << (8 * sizeof(Sum) - 1) : 0;
   return (x ^ sign_bit) > (y ^ sign_bit) ? x : y;
 }
 #else
 FUNCTION Sum multiply_add(Sum x, Sum y, Sum sum) { return fma(x, y, sum); }
-FUNCTION void store_sum(Address data, int type, long offset, Sum sum) { store_wide(data, type, offset, sum); }
+FUNCTION void store_sum(Address data, int type, long offset, Sum sum) {
+  store_wide(data, type, offset, sum);
+}
 FUNCTION Sum larger(Sum x, Sum y, int type) { return x > y || x != x ? x : y; }
 #endif
 
@@ -84,14 +93,16 @@ FUNCTION Sum larger(Sum x, Sum y, int type) { return x > y || x != x ? x : y; }
 
 typedef Value Run;
 
-FUNCTION Run load_run(Address data, int type, long offset) { return load_aligned(data, type, offset); }
+FUNCTION Run load_run(Address data, int type, long offset) {
+  return load_aligned(data, type, offset);
+}
 
 /// Scales a run of sums, and takes it through the epilogue into C.
 FUNCTION void finish_run(const Arguments* given, Place place, Run run) {
-  EACH_LANE run.at[i] = scaled(given->alpha[0], 0, run.at[i]);
+  EACH_LANE (i) run.at[i] = scaled(given->alpha[0], 0, run.at[i]);
   if (given->has_beta) {
     const Run old = load_value(given, array_c, place);
-    EACH_LANE run.at[i] += scaled(given->beta[0], 0, old.at[i]);
+    EACH_LANE (i) run.at[i] += scaled(given->beta[0], 0, old.at[i]);
   }
   evaluate_and_store(given, place, run, type_f32);
 }
@@ -125,7 +136,8 @@ FUNCTION void finish_run(const Arguments* given, Place place, Run run) {
   ROLLED for (int i = 0; i < place.count; ++i) {
     const long offset = row + offset_along(given, array_c, along_columns, place.column + i);
     Sum sum = scaled(given->alpha[0], given->alpha[1], run.at[i]);
-    if (given->has_beta) sum = plus(sum, scaled(given->beta[0], given->beta[1], load_sum(data, type, offset, 0)));
+    if (given->has_beta)
+      sum = plus(sum, scaled(given->beta[0], given->beta[1], load_sum(data, type, offset, 0)));
     store_sum(data, type, offset, sum);
   }
 }

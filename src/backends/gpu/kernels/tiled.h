@@ -25,12 +25,14 @@ FUNCTION Sums multiply_add_vector(Sum x, Sums y, Sums sums) { return fma((Sums)x
 #endif
 #endif
 
-/// Copies `lines` rows of A or columns of B into staged[k][line], a run at a time along the way that
-/// the operand lies. What is beyond the edges reaches no element of C, and is left as it is.
-FUNCTION void stage_one_way(const Arguments* given, int array, bool is_along_depth, int lines, int pitch, IN_SHARED Sum* staged, Tile tile, long first_k, int item) {
+/// Copies `lines` rows of A or columns of B into staged[k][line], a run at a time along the way
+/// that the operand lies. What is beyond the edges reaches no element of C, and is left as it is.
+FUNCTION void stage_one_way(const Arguments* given, int array, bool is_along_depth, int lines,
+                            int pitch, IN_SHARED Sum* staged, Tile tile, long first_k, int item) {
   const int along_lines = array == array_a ? along_rows : along_columns;
   const long first_line = array == array_a ? tile.row : tile.column;
-  const int lines_inside = (int)smaller((array == array_a ? given->rows : given->columns) - first_line, lines);
+  const int lines_inside =
+      (int)smaller((array == array_a ? given->rows : given->columns) - first_line, lines);
   const int depth_inside = (int)smaller(tile.end_k - first_k, TILE_DEPTH);
   const int inner_way = is_along_depth ? along_depth : along_lines;
   const int outer_way = is_along_depth ? along_lines : along_depth;
@@ -48,21 +50,26 @@ FUNCTION void stage_one_way(const Arguments* given, int array, bool is_along_dep
     const int outer = (int)(i / inner_size);
     const int inner = (int)(i % inner_size);
     const int count = (is_along_depth ? depth_inside : lines_inside) - inner;
-    IN_SHARED Sum* const to = staged + (is_along_depth ? inner * pitch + outer : outer * pitch + inner);
+    IN_SHARED Sum* const to =
+        staged + (is_along_depth ? inner * pitch + outer : outer * pitch + inner);
     const int spacing = is_along_depth ? pitch : 1;
     if (given->is_plain[array] && count >= run_length) {
       const Run run = load_run(data, type, origin + outer * outer_stride + inner);
-      UNROLLED for (int j = 0; j < run_length; ++j) to[j * spacing] = run.at[j];
+      UNROLLED for (int j = 0; j < run_length; ++j)
+        to[j * spacing] = run.at[j];
     } else {
       const long start = batch + offset_along(given, array, outer_way, first_outer + outer);
       ROLLED for (int j = 0; j < count && j < run_length; ++j)
-        to[j * spacing] = load_sum(data, type, start + offset_along(given, array, inner_way, first_inner + inner + j), given->is_conjugate[array]);
+        to[j * spacing] = load_sum(
+            data, type, start + offset_along(given, array, inner_way, first_inner + inner + j),
+            given->is_conjugate[array]);
     }
   }
 }
 
 /// The way becomes a constant, and so do the divisors.
-FUNCTION void stage(const Arguments* given, int array, int lines, int pitch, IN_SHARED Sum* staged, Tile tile, long first_k, int item) {
+FUNCTION void stage(const Arguments* given, int array, int lines, int pitch, IN_SHARED Sum* staged,
+                    Tile tile, long first_k, int item) {
   if (given->is_along_depth[array]) {
     stage_one_way(given, array, true, lines, pitch, staged, tile, first_k, item);
   } else {
@@ -80,40 +87,45 @@ KERNEL(TILED_NAME, tile_items) {
   const Tile tile = find_tile(given, GROUP_INDEX, TILE_ROWS, TILE_COLUMNS);
   const int row = ITEM_INDEX / items_across * ITEM_ROWS;
   const int column = ITEM_INDEX % items_across * span;
- const bool is_inside = tile.row + row < given->rows && tile.column + column < given->columns;
+  const bool is_inside = tile.row + row < given->rows && tile.column + column < given->columns;
 
   Sums sums[ITEM_ROWS][ITEM_COLUMNS / WIDTH];
   UNROLLED for (int i = 0; i < ITEM_ROWS; ++i) {
-    UNROLLED for (int j = 0; j < ITEM_COLUMNS / WIDTH; ++j) sums[i][j] = (Sums)make_sum(0, 0);
+    UNROLLED for (int j = 0; j < ITEM_COLUMNS / WIDTH; ++j)
+      sums[i][j] = (Sums)make_sum(0, 0);
   }
   for (long first_k = tile.first_k; first_k < tile.end_k; first_k += TILE_DEPTH) {
     stage(given, array_a, TILE_ROWS, a_pitch, a_tile, tile, first_k, ITEM_INDEX);
     stage(given, array_b, TILE_COLUMNS, b_pitch, b_tile, tile, first_k, ITEM_INDEX);
     BARRIER();
-    
+
     const int depth = is_inside ? (int)smaller(tile.end_k - first_k, TILE_DEPTH) : 0;
     for (int k = 0; k < depth; ++k) {
       Sums b[ITEM_COLUMNS / WIDTH];
-      UNROLLED for (int j = 0; j < ITEM_COLUMNS / WIDTH; ++j) b[j] = *(IN_SHARED Sums*)&b_tile[k * b_pitch + column + column_offset(j * WIDTH)];
+      UNROLLED for (int j = 0; j < ITEM_COLUMNS / WIDTH; ++j)
+        b[j] = *(IN_SHARED Sums*)&b_tile[k * b_pitch + column + column_offset(j * WIDTH)];
       UNROLLED for (int i = 0; i < ITEM_ROWS; ++i) {
         const Sum a = a_tile[k * a_pitch + row + i];
-        UNROLLED for (int j = 0; j < ITEM_COLUMNS / WIDTH; ++j) sums[i][j] = multiply_add_vector(a, b[j], sums[i][j]);
+        UNROLLED for (int j = 0; j < ITEM_COLUMNS / WIDTH; ++j)
+          sums[i][j] = multiply_add_vector(a, b[j], sums[i][j]);
       }
     }
     BARRIER();
   }
 
   if (!is_inside) return;
- // The sums move to memory, so that the store's code is needed only once.
+  // The sums move to memory, so that the store's code is needed only once.
   union {
     Sums sums[ITEM_ROWS][ITEM_COLUMNS / WIDTH];
     Run runs[ITEM_ROWS][ITEM_COLUMNS / run_length];
   } done;
   UNROLLED for (int i = 0; i < ITEM_ROWS; ++i) {
-    UNROLLED for (int j = 0; j < ITEM_COLUMNS / WIDTH; ++j) done.sums[i][j] = sums[i][j];
+    UNROLLED for (int j = 0; j < ITEM_COLUMNS / WIDTH; ++j)
+      done.sums[i][j] = sums[i][j];
   }
   ROLLED for (int at = 0; at < ITEM_ROWS * ITEM_COLUMNS; at += run_length) {
-    finish_clipped(given, tile.result_batch, tile.row + row + at / ITEM_COLUMNS, tile.column + column + column_offset(at % ITEM_COLUMNS),
+    finish_clipped(given, tile.result_batch, tile.row + row + at / ITEM_COLUMNS,
+                   tile.column + column + column_offset(at % ITEM_COLUMNS),
                    done.runs[at / ITEM_COLUMNS][at % ITEM_COLUMNS / run_length]);
   }
 }

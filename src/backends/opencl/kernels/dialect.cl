@@ -27,7 +27,8 @@ typedef float Wide;
 FUNCTION float from_f64_bits(ulong bits) {
   const int exponent = (int)(bits >> 52 & 2047);
   const ulong fraction = bits & 0xfffffffffffffUL;
-  const float size = exponent == 2047 ? (fraction == 0 ? INFINITY : NAN) : ldexp((float)(fraction | 1UL << 52), exponent - 1075);
+  const float size = exponent == 2047 ? (fraction == 0 ? INFINITY : NAN)
+                                      : ldexp((float)(fraction | 1UL << 52), exponent - 1075);
   return bits >> 63 ? -size : size;
 }
 #endif
@@ -47,7 +48,8 @@ FUNCTION ushort to_f16(float value) {
 // clang-format on
 #define DECLARE_BUFFER(i) , __global char* buffer_##i
 #define ADD_BUFFER(i) arguments.arrays[i] += (ulong)buffer_##i;
-#define SELECT_ARRAY(i) if (array == i) address = given->arrays[i];
+#define SELECT_ARRAY(i) \
+  if (array == i) address = given->arrays[i];
 
 /// Selects, since a computed index would move all the arguments out of registers.
 FUNCTION Address address_of(const Arguments* given, int array) {
@@ -57,8 +59,8 @@ FUNCTION Address address_of(const Arguments* given, int array) {
 }
 #define ADDRESS_OF address_of
 
-#define KERNEL(name, items)                                                        \
-  __kernel __attribute__((reqd_work_group_size(items, 1, 1))) void run(            \
+#define KERNEL(name, items)                                             \
+  __kernel __attribute__((reqd_work_group_size(items, 1, 1))) void run( \
       const Arguments offsets, __global char* table EACH_ARRAY(DECLARE_BUFFER))
 
 #define FIND_ARGUMENTS             \

@@ -1,5 +1,6 @@
-// libcuda, for two modelled GPUs of four multiprocessors. MODEL_CAPABILITY sets their compute
-// capability, and MODEL_FAILS names a function that then fails.
+// libcuda, for modelled GPUs of four multiprocessors. MODEL_DEVICES sets how many there are, in
+// place of two; MODEL_CAPABILITY their compute capability; and MODEL_FAILS a function that then
+// fails.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -35,7 +36,7 @@ struct CUfunc_st {
 namespace model {
 namespace {
 
-constexpr int device_count = 2, multiprocessors = 4;
+constexpr int max_devices = 8, multiprocessors = 4;
 constexpr size_t memory_bytes = size_t{1} << 30;
 
 struct Allocation {
@@ -45,12 +46,12 @@ struct Allocation {
 
 struct State {
   std::recursive_mutex mutex;
-  CUctx_st contexts[device_count] = {{0}, {1}};
-  std::deque<CUstream_st> streams = {{0}, {1}};
+  CUctx_st contexts[max_devices] = {{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}};
+  std::deque<CUstream_st> streams = {{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}};
   std::map<const char*, Allocation> allocations;
-  size_t used[device_count] = {};
+  size_t used[max_devices] = {};
   std::map<std::pair<int, std::string>, CUfunc_st> functions;
-  std::vector<std::vector<char>> pinned;
+  std::vector<std::unique_ptr<char[]>> pinned;
   std::map<std::string, long> counts;
   std::minstd_rand random;
   std::string failure;
@@ -59,10 +60,12 @@ struct State {
 State& state = *new State;
 thread_local std::vector<int> context_stack;
 
-int capability() {
-  const char* given = std::getenv("MODEL_CAPABILITY");
-  return given != nullptr ? std::stoi(given) : 90;
+int setting(const char* variable, int usual) {
+  const char* given = std::getenv(variable);
+  return given != nullptr ? std::stoi(given) : usual;
 }
+
+int capability() { return setting("MODEL_CAPABILITY", 90); }
 
 void drain(CUstream_st& stream, size_t position = SIZE_MAX) {
   while (stream.started < position && !stream.waiting.empty()) {
@@ -74,22 +77,30 @@ void drain(CUstream_st& stream, size_t position = SIZE_MAX) {
 }
 
 CUresult status() { return state.failure.empty() ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED; }
-char* pointer(CUdeviceptr address) { return reinterpret_cast<char*>(address); }  // NOLINT(*-int-to-ptr)
+char* pointer(CUdeviceptr address) {
+  return reinterpret_cast<char*>(address);
+}  // NOLINT(*-int-to-ptr)
 
 /// Runs the body of a call that needs a context: that of its stream, if it has one.
 template <class Body>
 CUresult call(const char* name, CUstream stream, const Body& body) {
   const auto held = lock();
   count(name);
-  if (const char* fails = std::getenv("MODEL_FAILS"); fails != nullptr && std::string_view(name).starts_with(fails)) return CUDA_ERROR_UNKNOWN;
-  if (current_device() < 0 || stream_at(stream).device != current_device()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (const char* fails = std::getenv("MODEL_FAILS");
+      fails != nullptr && std::string_view(name).starts_with(fails))
+    return CUDA_ERROR_UNKNOWN;
+  if (current_device() < 0 || stream_at(stream).device != current_device())
+    return CUDA_ERROR_INVALID_CONTEXT;
   return body();
 }
 
-CUresult copy(const char* name, CUstream stream, void* to, int to_device, const void* from, int from_device, size_t bytes) {
+CUresult copy(const char* name, CUstream stream, void* to, int to_device, const void* from,
+              int from_device, size_t bytes) {
   return call(name, stream, [&] {
     enqueue(stream_at(stream), [=] {
-      if ((to_device < 0 || check_range(to_device, to, bytes)) && (from_device < 0 || check_range(from_device, from, bytes))) std::memcpy(to, from, bytes);
+      if ((to_device < 0 || check_range(to_device, to, bytes)) &&
+          (from_device < 0 || check_range(from_device, from, bytes)))
+        std::memcpy(to, from, bytes);
     });
     return CUDA_SUCCESS;
   });
@@ -105,7 +116,11 @@ CUresult give(To* to, From value) {
 
 std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(state.mutex); }
 int current_device() { return context_stack.empty() ? -1 : context_stack.back(); }
-CUstream_st& stream_at(CUstream handle) { return handle == nullptr || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD ? state.streams[current_device()] : *handle; }
+CUstream_st& stream_at(CUstream handle) {
+  return handle == nullptr || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD
+             ? state.streams[current_device()]
+             : *handle;
+}
 void count(const std::string& call) { ++state.counts[call]; }
 
 void enqueue(CUstream_st& stream, std::function<void()> work) {
@@ -114,13 +129,17 @@ void enqueue(CUstream_st& stream, std::function<void()> work) {
 }
 
 void order(CUstream_st& stream, CUstream_st& waiter) {
-  enqueue(waiter, [&stream, position = stream.started + stream.waiting.size()] { drain(stream, position); });
+  enqueue(waiter, [&stream, position = stream.started + stream.waiting.size()] {
+    drain(stream, position);
+  });
 }
 
 bool check_range(int device, const void* address, size_t bytes) {
   const char* start = static_cast<const char*>(address);
   auto found = state.allocations.upper_bound(start);
-  if (found != state.allocations.begin() && (--found)->second.device == device && start + bytes <= found->first + found->second.bytes) return true;
+  if (found != state.allocations.begin() && (--found)->second.device == device &&
+      start + bytes <= found->first + found->second.bytes)
+    return true;
   state.failure = "an address is not in the device's live memory";
   return false;
 }
@@ -139,10 +158,15 @@ extern "C" long model_count(const char* name) {
 
 CUresult cuInit(unsigned /*flags*/) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
-CUresult cuDeviceGetCount(int* count) { return give(count, device_count); }
+CUresult cuDeviceGetCount(int* count) {
+  return give(count, std::min(setting("MODEL_DEVICES", 2), max_devices));
+}
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) { return give(bytes, memory_bytes); }
-CUresult cuGetErrorString(CUresult error, const char** text) { return give(text, error == CUDA_ERROR_LAUNCH_FAILED ? state.failure.c_str() : "the model refused it"); }
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  return give(text,
+              error == CUDA_ERROR_LAUNCH_FAILED ? state.failure.c_str() : "the model refused it");
+}
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
   std::strncpy(name, "Model of a GPU", length);
@@ -186,7 +210,9 @@ CUresult cuCtxSynchronize() {
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
-  return call(__func__, nullptr, [&] { return give(stream, &state.streams.emplace_back(CUstream_st{current_device()})); });
+  return call(__func__, nullptr, [&] {
+    return give(stream, &state.streams.emplace_back(CUstream_st{current_device()}));
+  });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
@@ -215,7 +241,8 @@ CUresult cuEventDestroy(CUevent event) {
 CUresult cuEventRecord(CUevent event, CUstream handle) {
   return call(__func__, handle, [&] {
     CUstream_st& stream = stream_at(handle);
-    *event = {&stream, stream.started + stream.waiting.size() + 1, std::make_shared<std::chrono::steady_clock::time_point>()};
+    *event = {&stream, stream.started + stream.waiting.size() + 1,
+              std::make_shared<std::chrono::steady_clock::time_point>()};
     enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
     return CUDA_SUCCESS;
   });
@@ -230,20 +257,29 @@ CUresult cuEventSynchronize(CUevent event) {
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   return call(__func__, nullptr, [&] {
-    if (start->stream->started < start->position || end->stream->started < end->position) return CUDA_ERROR_NOT_READY;
-    return give(milliseconds, std::chrono::duration<float, std::milli>(*end->time - *start->time).count());
+    if (start->stream->started < start->position || end->stream->started < end->position)
+      return CUDA_ERROR_NOT_READY;
+    return give(milliseconds,
+                std::chrono::duration<float, std::milli>(*end->time - *start->time).count());
   });
 }
 
-CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) { return give(pool, reinterpret_cast<CUmemoryPool>(&state.contexts[properties->location.id])); }
-CUresult cuMemPoolSetAttribute(CUmemoryPool /*pool*/, CUmemPool_attribute /*attribute*/, void* /*value*/) { return CUDA_SUCCESS; }
+CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
+  return give(pool, reinterpret_cast<CUmemoryPool>(&state.contexts[properties->location.id]));
+}
+CUresult cuMemPoolSetAttribute(CUmemoryPool /*pool*/, CUmemPool_attribute /*attribute*/,
+                               void* /*value*/) {
+  return CUDA_SUCCESS;
+}
 CUresult cuMemPoolTrimTo(CUmemoryPool /*pool*/, size_t /*kept*/) { return CUDA_SUCCESS; }
 
-CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPool pool, CUstream stream) {
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPool pool,
+                                 CUstream stream) {
   return call(__func__, stream, [&] {
     const int device = reinterpret_cast<CUcontext>(pool)->device;
     void* memory = nullptr;
-    if (bytes > memory_bytes - state.used[device] || posix_memalign(&memory, 256, bytes) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (bytes > memory_bytes - state.used[device] || posix_memalign(&memory, 256, bytes) != 0)
+      return CUDA_ERROR_OUT_OF_MEMORY;
     std::memset(memory, -1, std::min<size_t>(bytes, 16 << 20));
     state.used[device] += bytes;
     state.allocations[static_cast<char*>(memory)] = {device, bytes};
@@ -263,14 +299,21 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 }
 
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
-  return call(__func__, nullptr, [&] { return give(memory, state.pinned.emplace_back(bytes).data()); });
+  return call(__func__, nullptr,
+              [&] { return give(memory, state.pinned.emplace_back(new char[bytes]).get()); });
 }
 
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) { return copy(__func__, stream, pointer(to), current_device(), from, -1, bytes); }
-CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) { return copy(__func__, stream, to, -1, pointer(from), current_device(), bytes); }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return copy(__func__, stream, pointer(to), current_device(), from, -1, bytes);
+}
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return copy(__func__, stream, to, -1, pointer(from), current_device(), bytes);
+}
 
-CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t bytes, CUstream stream) {
-  return copy(__func__, stream, pointer(to), to_context->device, pointer(from), from_context->device, bytes);
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                           CUcontext from_context, size_t bytes, CUstream stream) {
+  return copy(__func__, stream, pointer(to), to_context->device, pointer(from),
+              from_context->device, bytes);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
@@ -285,33 +328,48 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   constexpr unsigned fatbin_magic = 0xba55ed50;
   if (*static_cast<const unsigned*>(image) != fatbin_magic) return CUDA_ERROR_INVALID_IMAGE;
-  return call(__func__, nullptr, [&] { return give(module, static_cast<CUmodule>(const_cast<void*>(image))); });
+  return call(__func__, nullptr,
+              [&] { return give(module, static_cast<CUmodule>(const_cast<void*>(image))); });
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* name) {
   return call(__func__, nullptr, [&] {
     Dl_info library = {};
     dladdr(reinterpret_cast<void*>(&model_count), &library);
-    const auto* entry = static_cast<const meshmul::cuda::Entry*>(dlsym(dlopen(library.dli_fname, RTLD_NOW), name));
-    if (entry == nullptr || (std::strstr(name, "wgmma") != nullptr && capability() != 90)) return CUDA_ERROR_NOT_FOUND;
-    return give(function, &state.functions.try_emplace({current_device(), name}, CUfunc_st{entry, name, current_device()}).first->second);
+    const auto* entry =
+        static_cast<const meshmul::cuda::Entry*>(dlsym(dlopen(library.dli_fname, RTLD_NOW), name));
+    if (entry == nullptr || (std::strstr(name, "wgmma") != nullptr && capability() != 90))
+      return CUDA_ERROR_NOT_FOUND;
+    return give(function, &state.functions
+                               .try_emplace({current_device(), name},
+                                            CUfunc_st{entry, name, current_device()})
+                               .first->second);
   });
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > (capability() == 90 ? 227 : 99) << 10) return CUDA_ERROR_INVALID_VALUE;
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
+      value > (capability() == 90 ? 227 : 99) << 10)
+    return CUDA_ERROR_INVALID_VALUE;
   return call(__func__, nullptr, [&] { return give(&function->max_shared_bytes, value); });
 }
 
-CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction /*function*/, const CUlaunchConfig* config) {
-  return config->numAttrs == 1 ? give(count, multiprocessors / config->attrs->value.clusterDim.x) : CUDA_ERROR_INVALID_VALUE;
+CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction /*function*/,
+                                      const CUlaunchConfig* config) {
+  return config->numAttrs == 1 ? give(count, multiprocessors / config->attrs->value.clusterDim.x)
+                               : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void** /*extra*/) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** /*extra*/) {
   return call(__func__, config->hStream, [&] {
-    const Grid grid = {config->gridDimX, config->blockDimX, config->sharedMemBytes, config->numAttrs > 0 ? config->attrs->value.clusterDim.x : 1};
+    const Grid grid = {config->gridDimX, config->blockDimX, config->sharedMemBytes,
+                       config->numAttrs > 0 ? config->attrs->value.clusterDim.x : 1};
     if (function->device != current_device()) return CUDA_ERROR_INVALID_HANDLE;
-    if (grid.blocks == 0 || grid.blocks % grid.cluster_size != 0 || grid.threads > function->entry->max_threads || grid.shared_bytes > function->max_shared_bytes) return CUDA_ERROR_INVALID_VALUE;
+    if (grid.blocks == 0 || grid.blocks % grid.cluster_size != 0 ||
+        grid.threads > function->entry->max_threads ||
+        grid.shared_bytes > function->max_shared_bytes)
+      return CUDA_ERROR_INVALID_VALUE;
     struct alignas(64) Parameters {
       char bytes[4096];
     };
@@ -327,14 +385,26 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
 }
 
 // The limits are those of the driver's manual.
-CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* data, const cuuint64_t* extents, const cuuint64_t* strides, const cuuint32_t* box,
-    const cuuint32_t* /*steps*/, CUtensorMapInterleave /*interleave*/, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/, CUtensorMapFloatOOBfill /*fill*/) {
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* data, const cuuint64_t* extents, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* /*steps*/,
+                                CUtensorMapInterleave /*interleave*/, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion /*promotion*/,
+                                CUtensorMapFloatOOBfill /*fill*/) {
   const std::uint64_t size = type == CU_TENSOR_MAP_DATA_TYPE_UINT32 ? 4 : 2;
-  bool is_valid = rank == 3 && swizzle == CU_TENSOR_MAP_SWIZZLE_128B && box[0] * size == 128 && box[2] == 1 && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && reinterpret_cast<std::uintptr_t>(map) % 64 == 0;
-  for (int i = 0; i < 3; ++i) is_valid = is_valid && extents[i] - 1 <= UINT32_MAX && box[i] <= 256 && (i == 2 || (strides[i] % 16 == 0 && strides[i] >> 40 == 0));
+  bool is_valid = rank == 3 && swizzle == CU_TENSOR_MAP_SWIZZLE_128B && box[0] * size == 128 &&
+                  box[2] == 1 && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
+                  reinterpret_cast<std::uintptr_t>(map) % 64 == 0;
+  for (int i = 0; i < 3; ++i)
+    is_valid = is_valid && extents[i] - 1 <= UINT32_MAX && box[i] <= 256 &&
+               (i == 2 || (strides[i] % 16 == 0 && strides[i] >> 40 == 0));
   if (!is_valid) return CUDA_ERROR_INVALID_VALUE;
   *map = {};
-  const TensorMap own = {static_cast<char*>(data), 0, {extents[0], extents[1], extents[2]}, {size, strides[0], strides[1]}, {box[0], box[1], box[2]}};
+  const TensorMap own = {static_cast<char*>(data),
+                         0,
+                         {extents[0], extents[1], extents[2]},
+                         {size, strides[0], strides[1]},
+                         {box[0], box[1], box[2]}};
   std::memcpy(map, &own, sizeof own);
   return CUDA_SUCCESS;
 }

@@ -14,7 +14,9 @@ namespace {
 using namespace model;
 
 char* shared_at(Block& block, uint address, uint bytes) {
-  if (address < shared_start || address - shared_start + bytes > block.shared.size() || address % bytes != 0) fault("a shared address is out of bounds or misaligned");
+  if (address < shared_start || address - shared_start + bytes > block.shared.size() ||
+      address % bytes != 0)
+    fault("a shared address is out of bounds or misaligned");
   if (block.running == 0) fault("the shared memory of a block that has ended was used");
   return block.shared.data() + (address - shared_start);
 }
@@ -30,19 +32,24 @@ void update(Mbarrier& barrier, int arrivals, int bytes) {
   barrier.pending -= arrivals;
   barrier.bytes += bytes;
   if (barrier.pending < 0) fault("too many threads arrived at an mbarrier");
-  if (barrier.pending == 0 && barrier.bytes == 0) barrier = {barrier.arrivals, barrier.arrivals, 0, barrier.phase ^ 1};
+  if (barrier.pending == 0 && barrier.bytes == 0)
+    barrier = {barrier.arrivals, barrier.arrivals, 0, barrier.phase ^ 1};
 }
 
 /// Calls `visit(shared, global)` for each element of a box, with null for one outside the tensor.
 template <class Visit>
-void visit_box(const TensorMap& map, std::array<int, 3> corner, Block& block, uint address, const Visit& visit) {
+void visit_box(const TensorMap& map, std::array<int, 3> corner, Block& block, uint address,
+               const Visit& visit) {
   const auto size = static_cast<uint>(map.strides[0]);
   if (address % 1024 != 0) fault("a swizzled box is not aligned to 1,024 bytes");
   for (uint y = 0; y < map.box[1]; ++y) {
     for (uint x = 0; x < map.box[0]; ++x) {
       const std::uint64_t at[] = {corner[0] + x, corner[1] + y, static_cast<uint>(corner[2])};
-      const bool is_inside = at[0] < map.extents[0] && at[1] < map.extents[1] && at[2] < map.extents[2];
-      visit(shared_at(block, swizzled(address + (y * map.box[0] + x) * size), size), is_inside ? map.data + at[0] * size + at[1] * map.strides[1] + at[2] * map.strides[2] : nullptr);
+      const bool is_inside =
+          at[0] < map.extents[0] && at[1] < map.extents[1] && at[2] < map.extents[2];
+      visit(shared_at(block, swizzled(address + (y * map.box[0] + x) * size), size),
+            is_inside ? map.data + at[0] * size + at[1] * map.strides[1] + at[2] * map.strides[2]
+                      : nullptr);
     }
   }
 }
@@ -59,10 +66,13 @@ double value_of(Input input, uint bits) {
 /// As tensor cores round.
 float toward_zero(double sum) {
   const auto nearest = static_cast<float>(sum);
-  return std::isfinite(nearest) && std::fabs(nearest) > std::fabs(sum) ? as_float(as_uint(nearest) - 1) : nearest;
+  return std::isfinite(nearest) && std::fabs(nearest) > std::fabs(sum)
+             ? as_float(as_uint(nearest) - 1)
+             : nearest;
 }
 
-void run_wgmma(const Wgmma& wgmma, Block& block, int first_row, const std::array<float*, 32>& sums) {
+void run_wgmma(const Wgmma& wgmma, Block& block, int first_row,
+               const std::array<float*, 32>& sums) {
   const auto element = [&](ulong descriptor, bool is_along_depth, int line, int k) {
     ushort bits = 0;
     std::memcpy(&bits, shared_at(block, address_in(descriptor, is_along_depth, line, k), 2), 2);
@@ -70,12 +80,14 @@ void run_wgmma(const Wgmma& wgmma, Block& block, int first_row, const std::array
   };
   static double b[16][256];
   static double products[16][256];
-  for (int i = 0; i < 16 * wgmma.columns; ++i) b[i % 16][i / 16] = element(wgmma.b, wgmma.b_along_depth, i / 16, i % 16);
+  for (int i = 0; i < 16 * wgmma.columns; ++i)
+    b[i % 16][i / 16] = element(wgmma.b, wgmma.b_along_depth, i / 16, i % 16);
   for (int row = 0; row < 16; ++row) {
     std::fill_n(products[row], wgmma.columns, 0);
     for (int k = 0; k < 16; ++k) {
       const double a = element(wgmma.a, wgmma.a_along_depth, first_row + row, k);
-      for (int column = 0; column < wgmma.columns; ++column) products[row][column] += a * b[k][column];
+      for (int column = 0; column < wgmma.columns; ++column)
+        products[row][column] += a * b[k][column];
     }
   }
   for (int lane = 0; lane < 32; ++lane) {
@@ -110,7 +122,9 @@ uint shuffle_bits(uint bits, int from_lane) {
     uint got;
   } offer = {bits, from_lane, 0};
   meet_warp(&offer, [](Warp& warp) {
-    for (void* lane : warp.offers) static_cast<Offer*>(lane)->got = static_cast<Offer*>(warp.offers[static_cast<Offer*>(lane)->from % 32])->given;
+    for (void* lane : warp.offers)
+      static_cast<Offer*>(lane)->got =
+          static_cast<Offer*>(warp.offers[static_cast<Offer*>(lane)->from % 32])->given;
   });
   return offer.got;
 }
@@ -133,7 +147,8 @@ void store_shared(uint address, uint word) {
 void publish_to_copy_engine() { self().block->is_unfenced[thread_index()] = false; }
 
 void copy_async(uint to, const void* from, int bytes) {
-  if (reinterpret_cast<ulong>(from) % 16 != 0 || bytes < 0 || bytes > 16) fault("a cp.async is misaligned, or of a wrong size");
+  if (reinterpret_cast<ulong>(from) % 16 != 0 || bytes < 0 || bytes > 16)
+    fault("a cp.async is misaligned, or of a wrong size");
   char* target = shared_at(*self().block, to, 16);
   std::memset(target, -1, 16);
   self().copies.open.emplace_back([=] {
@@ -152,12 +167,17 @@ void load_matrices(uint (&to)[4], uint row, bool transposes) {
   } offer = {shared_at(*self().block, row, 16), to};
   meet_warp(&offer, [transposes](Warp& warp) {
     ushort rows[32][8];
-    for (int lane = 0; lane < 32; ++lane) std::memcpy(rows[lane], static_cast<Offer*>(warp.offers[lane])->row, 16);
+    for (int lane = 0; lane < 32; ++lane)
+      std::memcpy(rows[lane], static_cast<Offer*>(warp.offers[lane])->row, 16);
     for (int i = 0; i < 4 * 32; ++i) {
       const int matrix = i / 32;
       const int lane = i % 32;
-      const auto at = [&](int column) -> uint { return transposes ? rows[8 * matrix + column][lane / 4] : rows[8 * matrix + lane / 4][column]; };
-      static_cast<Offer*>(warp.offers[lane])->to[matrix] = at(lane % 4 * 2) | at(lane % 4 * 2 + 1) << 16;
+      const auto at = [&](int column) -> uint {
+        return transposes ? rows[8 * matrix + column][lane / 4]
+                          : rows[8 * matrix + lane / 4][column];
+      };
+      static_cast<Offer*>(warp.offers[lane])->to[matrix] = at(lane % 4 * 2) | at(lane % 4 * 2 + 1)
+                                                                                  << 16;
     }
   });
 }
@@ -175,9 +195,13 @@ void mma(Input input, void* d, const uint (&a)[4], uint b0, uint b1) {
     for (int lane = 0; lane < 32; ++lane) {
       const Offer& own = *static_cast<Offer*>(warp.offers[lane]);
       for (int i = 0; i < 4 * packed; ++i) {
-        const auto element = [&](const uint* words) { return value_of(input, words[i / packed] >> (i % packed * 32 / packed)); };
+        const auto element = [&](const uint* words) {
+          return value_of(input, words[i / packed] >> (i % packed * 32 / packed));
+        };
         rows[a_position(lane, i, packed).line][a_position(lane, i, packed).other] = element(own.a);
-        if (i < 2 * packed) columns[b_position(lane, i, packed).line][b_position(lane, i, packed).other] = element(own.b);
+        if (i < 2 * packed)
+          columns[b_position(lane, i, packed).line][b_position(lane, i, packed).other] =
+              element(own.b);
       }
     }
     for (int i = 0; i < 4 * 32; ++i) {
@@ -185,16 +209,23 @@ void mma(Input input, void* d, const uint (&a)[4], uint b0, uint b1) {
       double sum = 0;
       for (int k = 0; k < 8 * packed; ++k) sum += rows[at.line][k] * columns[at.other][k];
       uint& word = static_cast<Offer*>(warp.offers[i / 4])->d[i % 4];
-      word = input == Input::i8 ? word + static_cast<int>(sum) : as_uint(toward_zero(sum + as_float(word)));
+      word = input == Input::i8 ? word + static_cast<int>(sum)
+                                : as_uint(toward_zero(sum + as_float(word)));
     }
   });
 }
 
-void init_barrier(uint barrier, uint arrivals) { self().block->mbarriers[barrier] = {static_cast<int>(arrivals), static_cast<int>(arrivals)}; }
-void arrive_expecting(uint barrier, uint bytes) { update(mbarrier_at(*self().block, barrier), 1, static_cast<int>(bytes)); }
+void init_barrier(uint barrier, uint arrivals) {
+  self().block->mbarriers[barrier] = {static_cast<int>(arrivals), static_cast<int>(arrivals)};
+}
+void arrive_expecting(uint barrier, uint bytes) {
+  update(mbarrier_at(*self().block, barrier), 1, static_cast<int>(bytes));
+}
 void arrive_at(uint barrier, uint rank) { update(mbarrier_at(cluster().at(rank), barrier), 1, 0); }
 
-void wait_for_phase(uint barrier, uint parity) { wait_while(mbarrier_at(*self().block, barrier).phase, parity); }
+void wait_for_phase(uint barrier, uint parity) {
+  wait_while(mbarrier_at(*self().block, barrier).phase, parity);
+}
 
 void tma_multicast(uint to, const void* map, int x, int y, int z, uint barrier, ushort blocks) {
   const auto& tensor = *static_cast<const TensorMap*>(map);
@@ -202,9 +233,13 @@ void tma_multicast(uint to, const void* map, int x, int y, int z, uint barrier, 
   if (blocks >> cluster().size() != 0) fault("a multicast names a block outside the cluster");
   for (Block& block : cluster()) {
     if ((blocks >> block.rank & 1) == 0) continue;
-    for (int offset = 0; offset < bytes; offset += 128) std::memset(shared_at(block, to + offset, 128), -1, 128);
+    for (int offset = 0; offset < bytes; offset += 128)
+      std::memset(shared_at(block, to + offset, 128), -1, 128);
     defer([=, &block, &tensor] {
-      visit_box(tensor, {x, y, z}, block, to, [&](char* shared, const char* global) { global != nullptr ? std::memcpy(shared, global, tensor.strides[0]) : std::memset(shared, 0, tensor.strides[0]); });
+      visit_box(tensor, {x, y, z}, block, to, [&](char* shared, const char* global) {
+        global != nullptr ? std::memcpy(shared, global, tensor.strides[0])
+                          : std::memset(shared, 0, tensor.strides[0]);
+      });
       update(mbarrier_at(block, barrier), 0, -bytes);
     });
   }
@@ -213,7 +248,8 @@ void tma_multicast(uint to, const void* map, int x, int y, int z, uint barrier, 
 void tma_store(const void* map, int x, int y, int z, uint from) {
   Block& block = *self().block;
   const auto warpgroup = block.is_unfenced.begin() + thread_index() / 128 * 128;
-  if (std::count(warpgroup, warpgroup + 128, true) > 0) fault("the copy engine reads what was written without a proxy fence");
+  if (std::count(warpgroup, warpgroup + 128, true) > 0)
+    fault("the copy engine reads what was written without a proxy fence");
   const auto& tensor = *static_cast<const TensorMap*>(map);
   self().stores.open.emplace_back([=, &block, &tensor] {
     visit_box(tensor, {x, y, z}, block, from, [&](const char* shared, char* global) {
@@ -225,7 +261,9 @@ void tma_store(const void* map, int x, int y, int z, uint from) {
 
 void finish_stores(int pending) { self().stores.finish_all_but(pending); }
 
-void wgmma_fence() { meet_warp(nullptr, [](Warp& warp) { warp.is_fenced = true; }); }
+void wgmma_fence() {
+  meet_warp(nullptr, [](Warp& warp) { warp.is_fenced = true; });
+}
 
 void wgmma_commit() {
   meet_warp(nullptr, [](Warp& warp) {
@@ -234,15 +272,20 @@ void wgmma_commit() {
   });
 }
 
-void finish_wgmmas(int pending) { meet_warp(nullptr, [pending](Warp& warp) { warp.wgmmas.finish_all_but(pending); }); }
+void finish_wgmmas(int pending) {
+  meet_warp(nullptr, [pending](Warp& warp) { warp.wgmmas.finish_all_but(pending); });
+}
 
 void start_wgmma(const Wgmma& wgmma, float* d) {
   meet_warp(d, [&wgmma](Warp& warp) {
     if (!warp.is_fenced) fault("a wgmma has no fence before it");
-    if (wgmma.a >> 62 != 1 || wgmma.b >> 62 != 1) fault("the model knows only the 128-byte swizzle");
+    if (wgmma.a >> 62 != 1 || wgmma.b >> 62 != 1)
+      fault("the model knows only the 128-byte swizzle");
     std::array<float*, 32> sums = {};
-    std::transform(warp.offers, warp.offers + 32, sums.begin(), [](void* offer) { return static_cast<float*>(offer); });
-    warp.wgmmas.open.emplace_back(std::bind_front(run_wgmma, wgmma, std::ref(*self().block), thread_index() / 32 % 4 * 16, sums));
+    std::transform(warp.offers, warp.offers + 32, sums.begin(),
+                   [](void* offer) { return static_cast<float*>(offer); });
+    warp.wgmmas.open.emplace_back(std::bind_front(run_wgmma, wgmma, std::ref(*self().block),
+                                                  thread_index() / 32 % 4 * 16, sums));
   });
 }
 

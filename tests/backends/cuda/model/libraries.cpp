@@ -42,14 +42,20 @@ auto visit_type(cudaDataType type, const Visit& visit) {
 }
 
 Complex load(cudaDataType type, const void* data, int64_t offset) {
-  return visit_type(type, [&]<class T>(T) { return meshmul::convert_element<Complex>(static_cast<const T*>(data)[offset]); });
+  return visit_type(type, [&]<class T>(T) {
+    return meshmul::convert_element<Complex>(static_cast<const T*>(data)[offset]);
+  });
 }
 
 Complex times(Complex x, Complex y, bool is_real) {
-  return is_real ? x.real() * y.real() : Complex(x.real() * y.real() - x.imag() * y.imag(), x.real() * y.imag() + x.imag() * y.real());
+  return is_real ? x.real() * y.real()
+                 : Complex(x.real() * y.real() - x.imag() * y.imag(),
+                           x.real() * y.imag() + x.imag() * y.real());
 }
 
-Complex scaled(Complex factor, Complex x) { return factor.imag() == 0 ? x * factor.real() : times(factor, x, false); }
+Complex scaled(Complex factor, Complex x) {
+  return factor.imag() == 0 ? x * factor.real() : times(factor, x, false);
+}
 
 /// Of op(X).
 struct Matrix {
@@ -58,24 +64,34 @@ struct Matrix {
 
   int64_t rows() const { return is_transposed ? layout.columns : layout.rows; }
   int64_t columns() const { return is_transposed ? layout.rows : layout.columns; }
-  int64_t offset(int64_t batch, int64_t row, int64_t column) const { return batch * layout.batch_offset + (is_transposed ? column + row * layout.leading : row + column * layout.leading); }
+  int64_t offset(int64_t batch, int64_t row, int64_t column) const {
+    return batch * layout.batch_offset +
+           (is_transposed ? column + row * layout.leading : row + column * layout.leading);
+  }
 };
 
-Matrix matrix_of(cublasLtMatrixLayout_t layout, std::int32_t operation = CUBLAS_OP_N) { return {*reinterpret_cast<Layout*>(layout), operation == CUBLAS_OP_T}; }
+Matrix matrix_of(cublasLtMatrixLayout_t layout, std::int32_t operation = CUBLAS_OP_N) {
+  return {*reinterpret_cast<Layout*>(layout), operation == CUBLAS_OP_T};
+}
 
-void multiply(const Matrix& a, const void* a_data, const Matrix& b, const void* b_data, const Matrix& c, void* c_data, Complex alpha, Complex beta) {
+void multiply(const Matrix& a, const void* a_data, const Matrix& b, const void* b_data,
+              const Matrix& c, void* c_data, Complex alpha, Complex beta) {
   const bool is_real = c.layout.type != CUDA_C_32F && c.layout.type != CUDA_C_64F;
   std::vector<Complex> row(a.columns());
   for (int64_t line = 0; line < c.layout.batches * c.rows(); ++line) {
     const int64_t batch = line / c.rows();
-    for (int64_t k = 0; k < a.columns(); ++k) row[k] = load(a.layout.type, a_data, a.offset(batch, line % c.rows(), k));
+    for (int64_t k = 0; k < a.columns(); ++k)
+      row[k] = load(a.layout.type, a_data, a.offset(batch, line % c.rows(), k));
     for (int64_t j = 0; j < c.columns(); ++j) {
       Complex sum = 0;
-      for (int64_t k = 0; k < a.columns(); ++k) sum += times(row[k], load(b.layout.type, b_data, b.offset(batch, k, j)), is_real);
+      for (int64_t k = 0; k < a.columns(); ++k)
+        sum += times(row[k], load(b.layout.type, b_data, b.offset(batch, k, j)), is_real);
       const int64_t at = c.offset(batch, line % c.rows(), j);
       sum = scaled(alpha, sum) + (beta != 0.0 ? scaled(beta, load(c.layout.type, c_data, at)) : 0);
       visit_type(c.layout.type, [&]<class T>(T) {
-        static_cast<T*>(c_data)[at] = std::is_integral_v<T> ? meshmul::convert_element<T>(static_cast<int64_t>(sum.real())) : meshmul::convert_element<T>(sum);
+        static_cast<T*>(c_data)[at] =
+            std::is_integral_v<T> ? meshmul::convert_element<T>(static_cast<int64_t>(sum.real()))
+                                  : meshmul::convert_element<T>(sum);
       });
     }
   }
@@ -108,50 +124,92 @@ size_t cublasLtGetVersion() { return 0; }
 const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return "the model refused it"; }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
-  static int devices[] = {0, 1};
   if (model::current_device() < 0) return CUBLAS_STATUS_NOT_INITIALIZED;
-  *handle = reinterpret_cast<cublasLtHandle_t>(&devices[model::current_device()]);
+  *handle = reinterpret_cast<cublasLtHandle_t>(new int(model::current_device()));
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t /*compute*/, cudaDataType_t scale) { return create(operation, Operation{scale}); }
-cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) { return destroy<Operation>(operation); }
-cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy<Layout>(layout); }
-cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) { return create(preference, std::uint64_t{0}); }
-cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) { return destroy<std::uint64_t>(preference); }
-
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t which, const void* value, size_t size) {
-  return set(reinterpret_cast<Operation*>(operation)->transposes[which == CUBLASLT_MATMUL_DESC_TRANSA ? 0 : 1], value, size);
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation,
+                                        cublasComputeType_t /*compute*/, cudaDataType_t scale) {
+  return create(operation, Operation{scale});
+}
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) {
+  return destroy<Operation>(operation);
+}
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
+  return destroy<Layout>(layout);
+}
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
+  return create(preference, std::uint64_t{0});
+}
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
+  return destroy<std::uint64_t>(preference);
 }
 
-cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows, uint64_t columns, int64_t leading) {
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
+                                              cublasLtMatmulDescAttributes_t which,
+                                              const void* value, size_t size) {
+  return set(reinterpret_cast<Operation*>(operation)
+                 ->transposes[which == CUBLASLT_MATMUL_DESC_TRANSA ? 0 : 1],
+             value, size);
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type,
+                                          uint64_t rows, uint64_t columns, int64_t leading) {
   if (leading < static_cast<int64_t>(rows)) return CUBLAS_STATUS_INVALID_VALUE;
-  return create(layout, Layout{type, static_cast<int64_t>(rows), static_cast<int64_t>(columns), leading});
+  return create(layout,
+                Layout{type, static_cast<int64_t>(rows), static_cast<int64_t>(columns), leading});
 }
 
-cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t handle, cublasLtMatrixLayoutAttribute_t which, const void* value, size_t size) {
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t handle,
+                                                cublasLtMatrixLayoutAttribute_t which,
+                                                const void* value, size_t size) {
   Layout& layout = *reinterpret_cast<Layout*>(handle);
-  return which == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT ? set(layout.batches, value, size) : set(layout.batch_offset, value, size);
+  return which == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT ? set(layout.batches, value, size)
+                                                     : set(layout.batch_offset, value, size);
 }
 
-cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t which, const void* value, size_t size) {
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
+                                                    cublasLtMatmulPreferenceAttributes_t which,
+                                                    const void* value, size_t size) {
   std::uint32_t other = 0;
-  return which == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES ? set(*reinterpret_cast<std::uint64_t*>(preference), value, size) : set(other, value, size);
+  return which == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES
+             ? set(*reinterpret_cast<std::uint64_t*>(preference), value, size)
+             : set(other, value, size);
 }
 
 /// There are two algorithms, and the second needs a workspace. Bytes must be aligned, and along k.
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t handle, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
-    cublasLtMatrixLayout_t /*d*/, cublasLtMatmulPreference_t preference, int wanted, cublasLtMatmulHeuristicResult_t* results, int* count) {
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
+                                              cublasLtMatmulDesc_t handle, cublasLtMatrixLayout_t a,
+                                              cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
+                                              cublasLtMatrixLayout_t /*d*/,
+                                              cublasLtMatmulPreference_t preference, int wanted,
+                                              cublasLtMatmulHeuristicResult_t* results,
+                                              int* count) {
   const Operation& operation = *reinterpret_cast<Operation*>(handle);
-  const bool is_tn = operation.transposes[0] == CUBLAS_OP_T && operation.transposes[1] == CUBLAS_OP_N;
-  if (matrix_of(a).layout.type == CUDA_R_8I && (!is_tn || (matrix_of(a).layout.leading | matrix_of(b).layout.leading | matrix_of(c).layout.leading) % 4 != 0)) return CUBLAS_STATUS_NOT_SUPPORTED;
+  const bool is_tn =
+      operation.transposes[0] == CUBLAS_OP_T && operation.transposes[1] == CUBLAS_OP_N;
+  if (matrix_of(a).layout.type == CUDA_R_8I &&
+      (!is_tn ||
+       (matrix_of(a).layout.leading | matrix_of(b).layout.leading | matrix_of(c).layout.leading) %
+               4 !=
+           0))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
   *count = std::min(wanted, 2);
-  for (int i = 0; i < *count; ++i) results[i].workspaceSize = std::min<size_t>(i * 4096, *reinterpret_cast<std::uint64_t*>(preference));
+  for (int i = 0; i < *count; ++i)
+    results[i].workspaceSize =
+        std::min<size_t>(i * 4096, *reinterpret_cast<std::uint64_t*>(preference));
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t library, cublasLtMatmulDesc_t handle, const void* alpha, const void* a_data, cublasLtMatrixLayout_t a_layout, const void* b_data, cublasLtMatrixLayout_t b_layout,
-    const void* beta, const void* c_data, cublasLtMatrixLayout_t /*c_layout*/, void* d_data, cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* /*algorithm*/, void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t library, cublasLtMatmulDesc_t handle,
+                              const void* alpha, const void* a_data,
+                              cublasLtMatrixLayout_t a_layout, const void* b_data,
+                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* c_data,
+                              cublasLtMatrixLayout_t /*c_layout*/, void* d_data,
+                              cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* /*algorithm*/, void* workspace,
+                              size_t workspace_bytes, cudaStream_t stream) {
   const auto held = model::lock();
   model::count(__func__);
   const Operation& operation = *reinterpret_cast<Operation*>(handle);
@@ -159,13 +217,17 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t library, cublasLtMatmulDesc_t han
   const Matrix b = matrix_of(b_layout, operation.transposes[1]);
   const Matrix c = matrix_of(d_layout);
   const int device = *reinterpret_cast<int*>(library);
-  if (a.rows() != c.rows() || b.columns() != c.columns() || a.columns() != b.rows() || c_data != d_data || device != model::current_device() || device != model::stream_at(stream).device) return CUBLAS_STATUS_INVALID_VALUE;
-  model::enqueue(model::stream_at(stream), [=, alpha = load(operation.scale_type, alpha, 0), beta = load(operation.scale_type, beta, 0)] {
-    if (workspace_bytes == 0 || model::check_range(device, workspace, workspace_bytes)) multiply(a, a_data, b, b_data, c, d_data, alpha, beta);
+  if (a.rows() != c.rows() || b.columns() != c.columns() || a.columns() != b.rows() ||
+      c_data != d_data || device != model::current_device() ||
+      device != model::stream_at(stream).device)
+    return CUBLAS_STATUS_INVALID_VALUE;
+  model::enqueue(model::stream_at(stream), [=, alpha = load(operation.scale_type, alpha, 0),
+                                            beta = load(operation.scale_type, beta, 0)] {
+    if (workspace_bytes == 0 || model::check_range(device, workspace, workspace_bytes))
+      multiply(a, a_data, b, b_data, c, d_data, alpha, beta);
   });
   return CUBLAS_STATUS_SUCCESS;
 }
-
 
 #if __has_include(<nccl.h>)
 #include <nccl.h>
@@ -201,11 +263,14 @@ ncclResult_t ncclCommInitAll(ncclComm_t* communicators, int count, const int* de
   return ncclSuccess;
 }
 
-ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t /*type*/, int peer, ncclComm_t communicator, cudaStream_t stream) {
-  return post(sends, communicator, {communicator->rank, peer, const_cast<void*>(from), count, stream});
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t /*type*/, int peer,
+                      ncclComm_t communicator, cudaStream_t stream) {
+  return post(sends, communicator,
+              {communicator->rank, peer, const_cast<void*>(from), count, stream});
 }
 
-ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t /*type*/, int peer, ncclComm_t communicator, cudaStream_t stream) {
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t /*type*/, int peer,
+                      ncclComm_t communicator, cudaStream_t stream) {
   return post(receives, communicator, {peer, communicator->rank, to, count, stream});
 }
 
@@ -214,11 +279,15 @@ ncclResult_t ncclGroupEnd() {
   const auto held = model::lock();
   model::count(__func__);
   for (const Transfer& send : std::exchange(sends, {})) {
-    const auto receive = std::find_if(receives.begin(), receives.end(), [&](const Transfer& other) { return other.sender == send.sender && other.receiver == send.receiver; });
+    const auto receive = std::find_if(receives.begin(), receives.end(), [&](const Transfer& other) {
+      return other.sender == send.sender && other.receiver == send.receiver;
+    });
     if (receive == receives.end() || receive->bytes != send.bytes) return ncclInvalidUsage;
     model::order(*send.stream, *receive->stream);
     model::enqueue(*receive->stream, [send, receive = *receive] {
-      if (model::check_range(send.stream->device, send.data, send.bytes) && model::check_range(receive.stream->device, receive.data, send.bytes)) std::memcpy(receive.data, send.data, send.bytes);
+      if (model::check_range(send.stream->device, send.data, send.bytes) &&
+          model::check_range(receive.stream->device, receive.data, send.bytes))
+        std::memcpy(receive.data, send.data, send.bytes);
     });
     model::order(*receive->stream, *send.stream);
     receives.erase(receive);

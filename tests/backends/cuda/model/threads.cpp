@@ -65,19 +65,24 @@ struct Stop {};
 
 void switch_stacks(Stack& from, const Stack& to) {
   void* fake_stack = nullptr;
-  if (__sanitizer_start_switch_fiber != nullptr) __sanitizer_start_switch_fiber(&fake_stack, to.bottom, to.size);
+  if (__sanitizer_start_switch_fiber != nullptr)
+    __sanitizer_start_switch_fiber(&fake_stack, to.bottom, to.size);
   model_switch_stacks(&from.pointer, to.pointer);
   const bool came_from_scheduler = &from != &machine.scheduler;
   if (__sanitizer_finish_switch_fiber != nullptr)
-    __sanitizer_finish_switch_fiber(fake_stack, came_from_scheduler ? &machine.scheduler.bottom : nullptr, came_from_scheduler ? &machine.scheduler.size : nullptr);
+    __sanitizer_finish_switch_fiber(fake_stack,
+                                    came_from_scheduler ? &machine.scheduler.bottom : nullptr,
+                                    came_from_scheduler ? &machine.scheduler.size : nullptr);
 }
 
 void fiber_main() {
-  if (__sanitizer_finish_switch_fiber != nullptr) __sanitizer_finish_switch_fiber(nullptr, &machine.scheduler.bottom, &machine.scheduler.size);
+  if (__sanitizer_finish_switch_fiber != nullptr)
+    __sanitizer_finish_switch_fiber(nullptr, &machine.scheduler.bottom, &machine.scheduler.size);
   for (Fiber& fiber = *machine.running;; switch_stacks(fiber.stack, machine.scheduler)) {
     try {
       (*machine.kernel)();
-      if (!fiber.thread.stores.committed.empty()) fault("a block ended while the copy engine could still read its shared memory");
+      if (!fiber.thread.stores.committed.empty())
+        fault("a block ended while the copy engine could still read its shared memory");
     } catch (const Stop&) {  // NOLINT(bugprone-empty-catch)
     }
     fiber.is_done = true;
@@ -142,15 +147,20 @@ void start_cluster(unsigned first_block) {
 
 void run_cluster() {
   std::vector<std::size_t> warps;
-  for (std::size_t first = 0; first < machine.grid.cluster_size * machine.grid.threads; first += 32) warps.push_back(first);
+  for (std::size_t first = 0; first < machine.grid.cluster_size * machine.grid.threads; first += 32)
+    warps.push_back(first);
   const auto is_running = [](const Block& block) { return block.running > 0; };
-  while (machine.fault.empty() && (std::any_of(machine.cluster.begin(), machine.cluster.end(), is_running) || !machine.deferred.empty())) {
+  while (machine.fault.empty() &&
+         (std::any_of(machine.cluster.begin(), machine.cluster.end(), is_running) ||
+          !machine.deferred.empty())) {
     std::shuffle(warps.begin(), warps.end(), machine.random);
     bool has_moved = false;
-    for (const std::size_t first : warps) has_moved = run_warp(first, std::min(32U, machine.grid.threads)) || has_moved;
+    for (const std::size_t first : warps)
+      has_moved = run_warp(first, std::min(32U, machine.grid.threads)) || has_moved;
     if (!has_moved && machine.deferred.empty()) fault("deadlock");
     if (machine.deferred.empty() || (has_moved && machine.random() % 2 == 0)) continue;
-    std::swap(machine.deferred.back(), machine.deferred[machine.random() % machine.deferred.size()]);
+    std::swap(machine.deferred.back(),
+              machine.deferred[machine.random() % machine.deferred.size()]);
     machine.deferred.back()();
     machine.deferred.pop_back();
   }
@@ -170,7 +180,8 @@ std::string run_grid(const Grid& grid, const std::function<void()>& kernel) {
   machine.grid = grid;
   machine.kernel = &kernel;
   try {
-    for (unsigned block = 0; block < grid.blocks && machine.fault.empty(); block += grid.cluster_size) {
+    for (unsigned block = 0; block < grid.blocks && machine.fault.empty();
+         block += grid.cluster_size) {
       start_cluster(block);
       run_cluster();
     }
@@ -205,7 +216,9 @@ void meet(Meeting& meeting, int count) {
   meeting = {0, meeting.generation + 1};
 }
 
-void meet_cluster() { meet(machine.cluster_meeting, static_cast<int>(machine.grid.cluster_size * machine.grid.threads)); }
+void meet_cluster() {
+  meet(machine.cluster_meeting, static_cast<int>(machine.grid.cluster_size * machine.grid.threads));
+}
 
 void meet_warp(void* offer, const std::function<void(Warp&)>& work) {
   Warp& warp = self().warp();

@@ -1,5 +1,5 @@
-// CUDA's threads as fibers. One cluster runs at a time. Its warps take turns in a shuffled order, each
-// running as far ahead as it can, so that a missing barrier gives a wrong result.
+// CUDA's threads as fibers. One cluster runs at a time. Its warps take turns in a shuffled order,
+// each running as far ahead as it can, so that a missing barrier gives a wrong result.
 #pragma once
 
 #include <cstdint>

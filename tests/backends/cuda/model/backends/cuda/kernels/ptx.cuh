@@ -12,10 +12,11 @@
 #define ROLLED
 
 /// The model's driver finds the kernel, and the size and the limit of its launch, by these symbols.
-#define CUDA_KERNEL(name, Parameters, threads, blocks)                                                              \
-  static void name##_body(const Parameters& parameters);                                                            \
-  extern "C" const meshmul::cuda::Entry name = {                                     \
-      [](const void* given) { name##_body(*static_cast<const Parameters*>(given)); }, sizeof(Parameters), threads}; \
+#define CUDA_KERNEL(name, Parameters, threads, blocks)                                \
+  static void name##_body(const Parameters& parameters);                              \
+  extern "C" const meshmul::cuda::Entry name = {                                      \
+      [](const void* given) { name##_body(*static_cast<const Parameters*>(given)); }, \
+      sizeof(Parameters), threads};                                                   \
   static void name##_body(const Parameters& parameters)
 
 namespace meshmul::cuda {
@@ -24,7 +25,8 @@ using uchar = unsigned char;
 using ushort = unsigned short;
 using uint = unsigned;
 using ulong = unsigned long;
-using std::cos, std::cosh, std::erf, std::exp, std::fabs, std::fma, std::ilogb, std::ldexp, std::sin, std::sinh, std::tanh;
+using std::cos, std::cosh, std::erf, std::exp, std::fabs, std::fma, std::ilogb, std::ldexp,
+    std::sin, std::sinh, std::tanh;
 
 struct Entry {
   void (*run)(const void* parameters);
@@ -79,7 +81,9 @@ inline float as_float(uint bits) { return std::bit_cast<float>(bits); }
 inline uint as_uint(float value) { return std::bit_cast<uint>(value); }
 inline float from_f16(ushort bits) { return f16_bits_to_float(bits); }
 inline ushort to_f16(float value) { return float_to_f16_bits(value); }
-inline uint round_to_tf32(uint bits) { return std::isfinite(as_float(bits)) ? (bits + 0x1000) & ~0x1fffU : bits; }
+inline uint round_to_tf32(uint bits) {
+  return std::isfinite(as_float(bits)) ? (bits + 0x1000) & ~0x1fffU : bits;
+}
 inline void publish_barriers() {}
 
 inline void store_shared(uint address, float first, float second) {
@@ -87,10 +91,14 @@ inline void store_shared(uint address, float first, float second) {
   store_shared(address + 4, as_uint(second));
 }
 
-inline void tma_load(uint to, const void* map, int x, int y, int z, uint barrier) { tma_multicast(to, map, x, y, z, barrier, 1 << rank_in_cluster()); }
+inline void tma_load(uint to, const void* map, int x, int y, int z, uint barrier) {
+  tma_multicast(to, map, x, y, z, barrier, 1 << rank_in_cluster());
+}
 
 template <class T>
-T shuffle(T value, int from_lane) { return std::bit_cast<T>(shuffle_bits(std::bit_cast<uint>(value), from_lane)); }
+T shuffle(T value, int from_lane) {
+  return std::bit_cast<T>(shuffle_bits(std::bit_cast<uint>(value), from_lane));
+}
 
 template <bool is_bf16>
 uint pack_pair(float low, float high) {
@@ -99,22 +107,38 @@ uint pack_pair(float low, float high) {
 }
 
 template <int pending>
-void wait_for_copies() { finish_copies(pending); }
+void wait_for_copies() {
+  finish_copies(pending);
+}
 template <int pending>
-void wait_for_stores() { finish_stores(pending); }
+void wait_for_stores() {
+  finish_stores(pending);
+}
 template <int pending>
-void wgmma_wait() { finish_wgmmas(pending); }
+void wgmma_wait() {
+  finish_wgmmas(pending);
+}
 template <bool transposes>
-void load_matrices(uint (&to)[4], uint row) { load_matrices(to, row, transposes); }
+void load_matrices(uint (&to)[4], uint row) {
+  load_matrices(to, row, transposes);
+}
 template <Input input, class Sum>
-void mma(Sum (&d)[4], const uint (&a)[4], uint b0, uint b1) { mma(input, d, a, b0, b1); }
+void mma(Sum (&d)[4], const uint (&a)[4], uint b0, uint b1) {
+  mma(input, d, a, b0, b1);
+}
 template <int count>
-void give_up_registers() { sync_warp(); }
+void give_up_registers() {
+  sync_warp();
+}
 template <int count>
-void take_registers() { sync_warp(); }
+void take_registers() {
+  sync_warp();
+}
 template <int count>
 void pin(float (& /*sums*/)[count][4]) {}
 template <Input input, bool a_along_depth, bool b_along_depth, int count>
-void wgmma(float (&d)[count][4], ulong a, ulong b, bool adds) { start_wgmma({input, a_along_depth, b_along_depth, 8 * count, a, b, adds}, d[0]); }
+void wgmma(float (&d)[count][4], ulong a, ulong b, bool adds) {
+  start_wgmma({input, a_along_depth, b_along_depth, 8 * count, a, b, adds}, d[0]);
+}
 
 }  // namespace meshmul::cuda
