@@ -55,7 +55,7 @@ meshmul_layer(sharding USES device)
 meshmul_layer(graph USES sharding)
 meshmul_layer(compile USES graph tune)
 meshmul_layer(runtime USES compile)
-meshmul_layer(api USES runtime backends/cpu backends/gpu ${gpus})
+meshmul_layer(api USES runtime backends/cpu backends/cuda backends/opencl backends/gpu)
 meshmul_layer(bench USES api conformance)
 target_compile_definitions(meshmul_api PRIVATE MESHMUL_VERSION="${PROJECT_VERSION}")
 

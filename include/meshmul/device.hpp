@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -45,5 +46,25 @@ MESHMUL_API int get_num_threads();
 
 /// Throws ValueError unless `count` is from 1 to 1,024.
 MESHMUL_API void set_num_threads(int count);
+
+/// While one lives, the products of the thread that made it use a host program's threads in place
+/// of our pool, whose spinning workers would compete with those for the cores.
+class MESHMUL_API BorrowedThreads {
+ public:
+  /// No product uses more than `count` threads, or more than `get_num_threads()`.
+  explicit BorrowedThreads(int count);
+  BorrowedThreads(const BorrowedThreads&) = delete;
+  BorrowedThreads& operator=(const BorrowedThreads&) = delete;
+  virtual ~BorrowedThreads();
+
+  int count() const { return count_; }
+  /// Calls `work` on this thread and on up to `threads - 1` others, and returns once every call
+  /// that started has ended. Any number of the others may stay away. Neither function throws.
+  virtual void run(int threads, const std::function<void()>& work) = 0;
+
+ private:
+  int count_;
+  BorrowedThreads* outer_;
+};
 
 }  // namespace meshmul

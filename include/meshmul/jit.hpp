@@ -77,6 +77,7 @@ class MESHMUL_API Compiled {
 class MESHMUL_API Lowered {
  public:
   /// The traced operations. The format may change.
+  /// A StableHLO module, with captured arrays as constants, and without layouts or shardings.
   std::string as_text() const;
   Compiled compile() const;
   /// From the trace's `Staged`.

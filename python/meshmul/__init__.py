@@ -1,5 +1,7 @@
 """Fast matrix products and tensor contractions, on arrays of any layout over any devices."""
 
+import importlib
+
 from meshmul import _threadpoolctl
 from meshmul._core import (
     Array,
@@ -108,6 +110,13 @@ __all__ = [
 def _restore_array(values: object) -> object:
     """Stored pickles name this function, so it keeps its name and its meaning."""
     return device_put(values)
+
+
+def __getattr__(name: str) -> object:
+    """The drop-ins are imported when they are first used, since they import their frameworks."""
+    if name in ("jax", "torch"):
+        return importlib.import_module(f"meshmul.{name}")
+    raise AttributeError(f"module 'meshmul' has no attribute {name!r}")
 
 
 _threadpoolctl.register()

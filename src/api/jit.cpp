@@ -5,6 +5,7 @@
 #include "base/per_thread.hpp"
 #include "base/text.hpp"
 #include "base/warnings.hpp"
+#include "graph/stablehlo.hpp"
 #include "meshmul/error.hpp"
 
 namespace meshmul {
@@ -175,7 +176,16 @@ std::vector<Format> Compiled::output_formats() const {
 
 std::string Compiled::explain() const { return compile::explain(state_->program.plan()); }
 
-std::string Lowered::as_text() const { return to_text(state_->request.graph); }
+std::string Lowered::as_text() const {
+  Arrays held;
+  std::vector<ConstView> constants;
+  for (const Array& capture : state_->captures)
+    constants.push_back(
+        held.emplace_back(
+                convert_to(capture, Format(Layout::row_major(capture.ndim()), host_sharding())))
+            .view());
+  return graph::to_stablehlo(state_->request.graph, constants);
+}
 std::int64_t Lowered::tag() const { return state_->tag; }
 
 Compiled Lowered::compile() const {

@@ -7,17 +7,6 @@
 #include "meshmul/error.hpp"
 
 namespace meshmul::graph {
-namespace {
-
-std::string label_text(const Dims& labels) {
-  std::string text;
-  for (const int64_t label : labels)
-    text += label < 26 ? std::string(1, static_cast<char>('a' + label)) : concat('<', label, '>');
-  return text;
-}
-
-}  // namespace
-
 Value Graph::add(Node node) {
   node.on_host = node.on_host || on_host;
   nodes.push_back(std::move(node));
@@ -116,30 +105,6 @@ void append(Key& key, const Graph& graph) {
                        std::bit_cast<int64_t>(node.number.imag())});
     if (node.kind == Kind::constraint) append(key, node.format);
   }
-}
-
-std::string to_text(const Graph& graph) {
-  constexpr std::array names = {"parameter", "literal",    "iota",   "reshape",
-                                "broadcast", "product",    "sum",    "max",
-                                "transpose", "constraint", "result", "reshard"};
-  std::string text;
-  for (Value value = 0; value < graph.size(); ++value) {
-    const Node& node = graph[value];
-    text += concat('%', value, " = ", node.shape, ' ',
-                   node.op != Op::input ? name(node.op) : names.at(static_cast<size_t>(node.kind)));
-    for (size_t i = 0; i < node.inputs.size(); ++i) {
-      text += concat(
-          " %", node.inputs[i],
-          node.equation.inputs.empty() ? "" : '[' + label_text(node.equation.inputs[i]) + ']');
-    }
-    if (!node.equation.inputs.empty()) text += " -> [" + label_text(node.equation.output) + ']';
-    if (node.kind == Kind::literal) text += concat(' ', node.number.real());
-    text += concat(node.format == Format() ? "" : ", ", node.format,
-                   node.on_host ? ", on the host\n" : "\n");
-  }
-  text += "return";
-  for (const Value output : graph.outputs) text += concat(" %", output);
-  return text + '\n';
 }
 
 }  // namespace meshmul::graph

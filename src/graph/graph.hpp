@@ -79,7 +79,4 @@ Graph extract(const Graph& graph, const Values& parameters, const Values& output
 
 void append(Key& key, const Graph& graph);
 
-/// One line for each node.
-std::string to_text(const Graph& graph);
-
 }  // namespace meshmul::graph

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "backends/cpu/thread_count.hpp"
+#include "meshmul/device.hpp"
 
 namespace meshmul::cpu {
 namespace {
@@ -53,6 +54,14 @@ bool poll(const Condition& holds) {
   return false;
 }
 
+struct Job {
+  void (*body)(const void*);
+  const void* context;
+  std::uint64_t float_mode;
+};
+
+thread_local BorrowedThreads* borrowed = nullptr;
+
 class Pool {
  public:
   /// Runs the body with help. False if it has not been run, because no help is to be had.
@@ -80,12 +89,6 @@ class Pool {
   static constexpr int wanted_shift = 16;
   static constexpr std::uint64_t inside_mask = 0xffff;
   static constexpr std::uint64_t wanted_mask = inside_mask << wanted_shift;
-
-  struct Job {
-    void (*body)(const void*);
-    const void* context;
-    std::uint64_t float_mode;
-  };
 
   /// Brief work wakes the workers only when it comes in a burst.
   bool worth_waking(double cycles) {
@@ -185,12 +188,27 @@ Pool* pool() {
 bool worth_sharing(double cycles) { return cycles >= 2 * min_cycles_per_thread; }
 
 int threads_for(double cycles) {
-  return static_cast<int>(std::clamp<double>(cycles / min_cycles_per_thread, 1, thread_count()));
+  const int limit =
+      borrowed != nullptr ? std::clamp(borrowed->count(), 1, thread_count()) : thread_count();
+  return static_cast<int>(std::clamp<double>(cycles / min_cycles_per_thread, 1, limit));
 }
 
 void run_together(int threads, double cycles, void (*body)(const void*), const void* context) {
+  if (threads > 1 && borrowed != nullptr) {
+    const Job job = {body, context, float_mode()};
+    return borrowed->run(threads, [&job] {
+      const std::uint64_t own_mode = float_mode();
+      if (own_mode != job.float_mode) set_float_mode(job.float_mode);
+      job.body(job.context);
+      if (own_mode != job.float_mode) set_float_mode(own_mode);
+    });
+  }
   Pool* shared = threads > 1 ? pool() : nullptr;
   if (shared == nullptr || !shared->try_run(threads - 1, cycles, body, context)) body(context);
 }
 
 }  // namespace meshmul::cpu
+
+meshmul::BorrowedThreads::BorrowedThreads(int count)
+    : count_(count), outer_(std::exchange(cpu::borrowed, this)) {}
+meshmul::BorrowedThreads::~BorrowedThreads() { cpu::borrowed = outer_; }

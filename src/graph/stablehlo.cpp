@@ -1,0 +1,312 @@
+#include "graph/stablehlo.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "base/dtypes.hpp"
+#include "base/text.hpp"
+#include "contraction/contraction.hpp"
+
+namespace meshmul::graph {
+namespace {
+
+/// A value of the module.
+struct Tensor {
+  std::string name;
+  Shape shape;
+};
+
+std::string type_of(const Shape& shape) {
+  constexpr std::array names = {"i1",   "i8",   "i16",  "i32",          "i64",
+                                "ui8",  "ui16", "ui32", "ui64",         "f16",
+                                "bf16", "f32",  "f64",  "complex<f32>", "complex<f64>"};
+  std::string text = "tensor<";
+  for (const int64_t extent : shape.dims) text += concat(extent, 'x');
+  return concat(text, names.at(static_cast<size_t>(shape.dtype)), '>');
+}
+
+template <class Items, class Show>
+std::string listed(const Items& items, const Show& show) {
+  std::string text;
+  for (const auto& item : items) text += (text.empty() ? "" : ", ") + show(item);
+  return text;
+}
+
+std::string names_of(const std::vector<Tensor>& tensors) {
+  return listed(tensors, [](const Tensor& x) { return x.name; });
+}
+std::string types_of(const std::vector<Tensor>& tensors) {
+  return listed(tensors, [](const Tensor& x) { return type_of(x.shape); });
+}
+
+Dims positions_in(const Dims& all, const Dims& some) {
+  Dims positions;
+  for (const int64_t label : some) positions.push_back(position_in(all, label));
+  return positions;
+}
+
+template <class Keep>
+Dims those_of(const Dims& labels, const Keep& keep) {
+  Dims kept;
+  for (const int64_t label : labels) {
+    if (keep(label)) kept.push_back(label);
+  }
+  return kept;
+}
+
+class Printer {
+ public:
+  std::string run(const Graph& graph, std::span<const ConstView> constants) {
+    std::vector<Tensor> values(graph.size());
+    std::vector<Tensor> arguments;
+    for (size_t i = 0, count = graph.parameters.size() - constants.size();
+         i < graph.parameters.size(); ++i) {
+      const Shape& shape = graph[graph.parameters[i]].shape;
+      values[graph.parameters[i]] = i < count
+                                        ? arguments.emplace_back(Tensor{concat("%arg", i), shape})
+                                        : constant(shape, constants[i - count].data());
+    }
+    for (Value value = 0; value < graph.size(); ++value) {
+      if (graph[value].kind != Kind::parameter)
+        values[value] = print(graph[value], chosen_from(values, graph[value].inputs));
+    }
+    const std::vector<Tensor> results = chosen_from(values, graph.outputs);
+    return concat(
+        "module @meshmul {\n  func.func public @main(",
+        listed(arguments, [](const Tensor& x) { return x.name + ": " + type_of(x.shape); }),
+        ") -> (", types_of(results), ") {\n", body_, "    return ", names_of(results),
+        results.empty() ? "" : " : ", types_of(results), "\n  }\n}\n");
+  }
+
+ private:
+  static std::vector<Tensor> chosen_from(const std::vector<Tensor>& values, const Values& which) {
+    std::vector<Tensor> chosen;
+    for (const Value value : which) chosen.push_back(values[value]);
+    return chosen;
+  }
+
+  Tensor define(const Shape& shape, const std::string& text) {
+    Tensor made = {concat('%', count_++), shape};
+    body_ += concat("    ", made.name, " = ", text, '\n');
+    return made;
+  }
+
+  /// `before` and `after` stand around the operands.
+  Tensor call(std::string_view op, const std::vector<Tensor>& operands, const Shape& shape,
+              const std::string& after = "", const char* before = "") {
+    return define(shape, concat("stablehlo.", op, ' ', before, names_of(operands), after, " : (",
+                                types_of(operands), ") -> ", type_of(shape)));
+  }
+  Tensor call(std::string_view op, const std::vector<Tensor>& operands) {
+    return call(op, operands, operands.back().shape);
+  }
+
+  Tensor constant(const Shape& shape, const void* data) {
+    const auto* bytes = static_cast<const unsigned char*>(data);
+    const int64_t count = checked_size(shape.dims);
+    // Booleans are packed in hexadecimal, in a way that has changed between versions.
+    if (shape.dtype == DType::boolean)
+      return convert(constant({DType::u8, shape.dims}, data), DType::boolean);
+    std::string digits;
+    for (int64_t i = 0; i < count * itemsize(shape.dtype); ++i)
+      digits += {"0123456789ABCDEF"[bytes[i] / 16], "0123456789ABCDEF"[bytes[i] % 16]};
+    return define(shape, concat("stablehlo.constant dense<", count > 0 ? "\"0x" + digits + '"' : "",
+                                "> : ", type_of(shape)));
+  }
+
+  Tensor filled(const Shape& shape, std::complex<double> number) {
+    const Tensor scalar = visit_dtype(shape.dtype, [&]<class T>(T) {
+      const T element = convert_element<T>(number);
+      return constant({shape.dtype, {}}, &element);
+    });
+    return shape.dims.empty() ? scalar : call("broadcast_in_dim", {scalar}, shape, ", dims = []");
+  }
+
+  Tensor compare(const char* direction, const Tensor& x, const Tensor& y) {
+    return call("compare", {x, y}, {DType::boolean, x.shape.dims}, "", direction);
+  }
+
+  Tensor convert(Tensor x, DType type) {
+    if (x.shape.dtype == type) return x;
+    if (type == DType::boolean) return compare("NE, ", x, filled(x.shape, 0));
+    if (is_complex(x.shape.dtype) && !is_complex(type))
+      x = call("real", {x}, {real_type(x.shape.dtype), x.shape.dims});
+    return call("convert", {x}, {type, x.shape.dims});
+  }
+
+  Tensor reduce(const Tensor& x, const Dims& axes, bool is_max) {
+    const DType type = x.shape.dtype;
+    const Dims kept = those_of(axes_up_to(x.shape.dims.size()),
+                               [&](int64_t axis) { return !contains(axes, axis); });
+    const Shape shape = {type, permuted(x.shape.dims, kept)};
+    const Tensor start = filled({type, {}}, is_max && type != DType::boolean ? -INFINITY : 0);
+    return define(shape,
+                  concat("stablehlo.reduce(", x.name, " init: ", start.name, ") applies stablehlo.",
+                         type == DType::boolean ? "or"
+                         : is_max               ? "maximum"
+                                                : "add",
+                         " across dimensions = ", axes, " : (", types_of({x, start}), ") -> ",
+                         type_of(shape)));
+  }
+
+  /// Takes diagonals, and drops the broadcast axes, which have labels that nothing else has.
+  Tensor simplify(Tensor x, Dims& labels, const Dims& wanted) {
+    for (int64_t axis = std::ssize(labels) - 1; axis >= 0; --axis) {
+      const int64_t first = position_in(labels, labels[axis]);
+      if (first == axis && (contains(wanted, labels[axis]) || x.shape.dims[axis] != 1)) continue;
+      const Dims others =
+          those_of(axes_up_to(labels.size()), [&](int64_t other) { return other != axis; });
+      if (first == axis) {
+        x = call("reshape", {x}, {x.shape.dtype, permuted(x.shape.dims, others)});
+      } else {
+        const Tensor rows = iota({DType::i32, x.shape.dims}, first);
+        const Tensor is_on_diagonal = compare("EQ, ", rows, iota(rows.shape, axis));
+        x = reduce(call("select", {is_on_diagonal, x, filled(x.shape, 0)}), {axis}, false);
+      }
+      labels = permuted(labels, others);
+    }
+    return x;
+  }
+
+  Tensor iota(const Shape& shape, int64_t axis) {
+    return define(shape, concat("stablehlo.iota dim = ", axis, " : ", type_of(shape)));
+  }
+
+  /// Gives it the node's axes, by transposing and broadcasting.
+  Tensor align(Tensor x, Dims labels, const Node& node) {
+    const Dims& output = node.equation.output;
+    x = simplify(std::move(x), labels, output);
+    if (labels == output) return x;
+    if (labels.size() == output.size())
+      return call("transpose", {x}, {x.shape.dtype, node.shape.dims},
+                  concat(", dims = ", positions_in(labels, output)));
+    return call("broadcast_in_dim", {x}, {x.shape.dtype, node.shape.dims},
+                concat(", dims = ", positions_in(output, labels)));
+  }
+
+  Tensor gelu(const Tensor& x) {
+    const auto times = [&](const Tensor& y, double factor) {
+      return call("multiply", {y, filled(y.shape, factor)});
+    };
+    const Tensor inner =
+        call("add", {x, times(call("multiply", {x, call("multiply", {x, x})}), 0.044715)});
+    return call(
+        "multiply",
+        {x, call("logistic", {times(inner, 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi)})});
+  }
+
+  Tensor apply(Op op, DType type, const std::vector<Tensor>& operands) {
+    const Tensor& x = operands[0];
+    const Tensor& y = operands.back();
+    const bool is_boolean = type == DType::boolean;
+    const Shape parts = {real_type(type), x.shape.dims};
+    switch (op) {
+      case Op::input:
+      case Op::convert: return convert(x, type);
+      case Op::conjugate:
+        return is_complex(type)
+                   ? call("complex",
+                          {call("real", {x}, parts), call("negate", {call("imag", {x}, parts)})},
+                          x.shape)
+                   : x;
+      case Op::relu: return call("maximum", {x, filled(x.shape, 0)});
+      case Op::gelu: return convert(gelu(convert(x, promote_types(type, DType::f32))), type);
+      case Op::erf:
+        return define(x.shape, concat("chlo.erf ", x.name, " : ", type_of(x.shape), " -> ",
+                                      type_of(x.shape)));
+      case Op::exp: return call("exponential", operands);
+      case Op::sin: return call("sine", operands);
+      case Op::cos: return call("cosine", operands);
+      case Op::add: return call(is_boolean ? "or" : "add", operands);
+      case Op::multiply: return call(is_boolean ? "and" : "multiply", operands);
+      case Op::greater: return convert(compare("GT, ", x, y), type);
+      case Op::equal: return convert(compare("EQ, ", x, y), type);
+      case Op::mask: return call("select", {convert(y, DType::boolean), x, filled(x.shape, 0)});
+      default: return call(name(op), operands);
+    }
+  }
+
+  Tensor print_reduction(const Node& node, Tensor x) {
+    Dims labels = node.equation.inputs[0];
+    x = simplify(std::move(x), labels, labels);
+    const auto is_kept = [&](int64_t label) { return contains(node.equation.output, label); };
+    const bool is_max = node.kind == Kind::max;
+    if (!is_max && node.shape.dtype != DType::boolean)
+      x = convert(x, accumulator_type(x.shape.dtype, node.shape.dtype));
+    x = reduce(x, positions_in(labels, those_of(labels, std::not_fn(is_kept))), is_max);
+    return align(convert(x, node.shape.dtype), those_of(labels, is_kept), node);
+  }
+
+  Tensor print_product(const Node& node, std::vector<Tensor> operands) {
+    const Dims& output = node.equation.output;
+    std::vector<Dims> labels = node.equation.inputs;
+    const DType promoted = promote_types(operands[0].shape.dtype, operands[1].shape.dtype);
+    const DType sums = accumulator_type(promoted, node.shape.dtype);
+    const DType type = sums == DType::f32 && is_inexact(promoted) ? promoted : sums;
+    for (const size_t i : {0, 1}) {
+      Dims wanted = output;
+      for (const int64_t label : labels[1 - i]) wanted.push_back(label);
+      operands[i] = convert(simplify(operands[i], labels[i], wanted), type);
+      // What one operand alone has is summed first.
+      const auto is_wanted = [&](int64_t label) { return contains(wanted, label); };
+      if (those_of(labels[i], is_wanted) == labels[i]) continue;
+      operands[i] = convert(
+          reduce(convert(operands[i], sums),
+                 positions_in(labels[i], those_of(labels[i], std::not_fn(is_wanted))), false),
+          type);
+      labels[i] = those_of(labels[i], is_wanted);
+    }
+    const auto shared = [&](bool is_kept) {
+      return those_of(labels[0], [&](int64_t label) {
+        return contains(labels[1], label) && contains(output, label) == is_kept;
+      });
+    };
+    const auto pair = [&](const Dims& some) {
+      return concat(positions_in(labels[0], some), " x ", positions_in(labels[1], some));
+    };
+    Dims result = shared(true);
+    for (const size_t i : {0, 1}) {
+      for (const int64_t label :
+           those_of(labels[i], [&](int64_t own) { return !contains(labels[1 - i], own); }))
+        result.push_back(label);
+    }
+    // XLA's default may round f32 operands on an accelerator.
+    const char* precision =
+        node.options.precision == Precision::tf32 ? "[DEFAULT, DEFAULT]" : "[HIGHEST, HIGHEST]";
+    const Tensor product =
+        call("dot_general", operands, {sums, permuted(node.equation.extents, result)},
+             concat(shared(true).empty() ? "" : ", batching_dims = " + pair(shared(true)),
+                    ", contracting_dims = ", pair(shared(false)), ", precision = ", precision));
+    return align(convert(product, node.shape.dtype), result, node);
+  }
+
+  Tensor print(const Node& node, std::vector<Tensor> operands) {
+    switch (node.kind) {
+      case Kind::literal: return filled(node.shape, node.number);
+      case Kind::iota: return iota(node.shape, 0);
+      case Kind::reshape: return call("reshape", operands, node.shape);
+      case Kind::product: return print_product(node, std::move(operands));
+      case Kind::sum:
+      case Kind::max: return print_reduction(node, operands[0]);
+      default:
+        for (size_t i = 0; i < operands.size(); ++i) {
+          // A scalar is converted before it is spread.
+          if (node.op == Op::convert) operands[i] = convert(operands[i], node.shape.dtype);
+          operands[i] = align(operands[i], node.equation.inputs[i], node);
+        }
+        return apply(node.op, node.shape.dtype, operands);
+    }
+  }
+
+  std::string body_;
+  int count_ = 0;
+};
+
+}  // namespace
+
+std::string to_stablehlo(const Graph& graph, std::span<const ConstView> constants) {
+  return Printer().run(graph, constants);
+}
+
+}  // namespace meshmul::graph

@@ -1,0 +1,78 @@
+"""Our programs as StableHLO, run by XLA, against the same programs run by us."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import meshmul as mm
+from support.programs import draw_program
+
+jax = pytest.importorskip("jax")
+TYPES = ["?", "i1", "u1", "i4", "u8", "f2", "bfloat16", "f4", "f8", "c8", "c16"]
+
+
+@pytest.fixture(autouse=True)
+def with_64_bits():
+    with jax.enable_x64():
+        yield
+
+
+def agree(program, *arguments, tolerance=0):
+    ours, theirs = mm.jit(program)(*arguments), mm.jax.to_jax(program)(*arguments)
+    for x, y in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        np.testing.assert_allclose(
+            *(np.asarray(z).astype(complex) for z in (x, y)), *[tolerance] * 2
+        )
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_random_programs_and_their_gradients(data):
+    program, arguments = draw_program(data)
+
+    def loss(*values):
+        return sum(mm.sum(mm.sin(x)) for x in program(mm, *values))
+
+    agree(mm.value_and_grad(loss, tuple(range(len(arguments)))), *arguments, tolerance=1e-9)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_every_type(dtype):
+    x = (np.arange(12).reshape(3, 4) % 3).astype(dtype)
+    constant = mm.device_put(x.T)
+
+    def program(x):
+        results = [
+            x @ constant,
+            mm.einsum("ii->i", x @ x.T),
+            x.sum(0),
+            x * x + x,
+            mm.zeros((0, 2)) + 1,
+        ]
+        results += [x.astype(other) for other in TYPES]
+        return results if x.dtype.kind == "c" else [*results, mm.max(x, 1), mm.maximum(x, x.T.T)]
+
+    agree(program, x)
+
+
+def test_functions_trees_and_jax_transformations():
+    x, w = np.linspace(-2, 2, 12, dtype="f4").reshape(3, 4), np.eye(4, 2, dtype="f4")
+
+    def program(weights, x):
+        y = x @ weights["w"]
+        return {"loss": mm.mean(mm.gelu(y) + mm.gelu(y, False) * mm.relu(y) / mm.exp(y)), "y": y}
+
+    agree(program, {"w": w}, x, tolerance=1e-5)
+    converted = mm.jax.to_jax(mm.jit(program))
+    theirs = jax.jit(jax.grad(lambda w: converted({"w": w}, x=x)["loss"]))(w)
+    ours = mm.grad(lambda w: program({"w": w}, x)["loss"])(w)
+    np.testing.assert_allclose(theirs, ours, 1e-5)
+    text = mm.jit(program).lower({"w": w}, x).as_text()
+    assert "stablehlo.dot_general" in text and "HIGHEST" in text
+
+
+def test_a_wide_result_needs_x64():
+    with jax.enable_x64(False), pytest.raises(TypeError, match="jax_enable_x64"):
+        mm.jax.to_jax(lambda x: x.astype("f8"))(np.ones(2, "f4"))
