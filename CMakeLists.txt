@@ -6,6 +6,7 @@ option(MESHMUL_BUILD_COMMAND "Build the meshmul command" ON)
 option(MESHMUL_BUILD_PYTHON "Build the Python extension" OFF)
 option(MESHMUL_BUILD_TESTS "Build the tests" OFF)
 option(MESHMUL_BUILD_FUZZERS "Build the fuzzers with the tests; needs clang" OFF)
+option(MESHMUL_WITH_MPI "Build the MPI plugin, if MPI is found" ON)
 option(MESHMUL_WARNINGS_AS_ERRORS "Stop on any compiler warning" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND PROJECT_IS_TOP_LEVEL)

@@ -55,7 +55,8 @@ meshmul_layer(sharding USES device)
 meshmul_layer(graph USES sharding)
 meshmul_layer(compile USES graph tune)
 meshmul_layer(runtime USES compile)
-meshmul_layer(api USES runtime backends/cpu backends/cuda backends/opencl backends/gpu)
+meshmul_layer(distributed USES measure mpi)
+meshmul_layer(api USES runtime distributed backends/cpu backends/cuda backends/opencl backends/gpu)
 meshmul_layer(bench USES api conformance)
 target_compile_definitions(meshmul_api PRIVATE MESHMUL_VERSION="${PROJECT_VERSION}")
 
@@ -64,7 +65,7 @@ set_source_files_properties(api/platforms.cpp PROPERTIES COMPILE_DEFINITIONS
 
 string(REPLACE "/" "_" gpus "${gpus}")
 set(engine backends_gpu ${gpus} base io layout contraction device backends_cpu backends_reference measure conformance
-           tune sharding graph compile runtime api bench)
+           tune sharding graph compile runtime distributed api bench)
 list(TRANSFORM engine PREPEND meshmul_)
 set(MESHMUL_ENGINE_LAYERS ${engine} PARENT_SCOPE)
 
@@ -77,6 +78,20 @@ target_compile_features(meshmul PUBLIC cxx_std_20)
 # The pool's threads outlive any dlclose, so the library stays loaded.
 target_link_options(meshmul PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+
+# Loaded only when a program asks for it. It shares no code with the library.
+if(MESHMUL_WITH_MPI AND NOT CMAKE_CROSSCOMPILING)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+endif()
+if(MPI_CXX_FOUND)
+  add_library(meshmul_mpi MODULE mpi/world.cpp)
+  target_include_directories(meshmul_mpi PRIVATE .)
+  target_link_libraries(meshmul_mpi PRIVATE MPI::MPI_CXX Threads::Threads)
+  set_target_properties(meshmul_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  add_dependencies(meshmul meshmul_mpi)
+  install(TARGETS meshmul_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
 
 # The clients see the public headers and `base`, and no more of the engine.
 add_library(meshmul_blas SHARED blas/gemm.cpp)

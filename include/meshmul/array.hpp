@@ -47,7 +47,7 @@ class MESHMUL_API Array {
   Device device() const;
   /// Whether it was placed on a named target, or computed from an array that was.
   bool committed() const;
-  /// One for each device, in the mesh's order.
+  /// One for each device that this process holds, in the mesh's order.
   std::vector<Shard> addressable_shards() const;
   /// Whether it has been donated.
   bool is_deleted() const;
@@ -128,7 +128,8 @@ MESHMUL_API Array device_put_sharded(const std::vector<Operand>& shards,
 /// The same with one copy for each device.
 MESHMUL_API Array device_put_replicated(Operand values, const std::vector<Device>& devices);
 
-/// Builds an array shard by shard, from the values that `shard_for` gives for each distinct region.
+/// Builds an array shard by shard, from the values that `shard_for` gives for each distinct region
+/// that this process holds.
 /// Throws TypeError for a format that is AUTO or has no sharding.
 MESHMUL_API Array make_array_from_callback(const Dims& shape, const Format& format,
                                            const std::function<Array(const Region&)>& shard_for);

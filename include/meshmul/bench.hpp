@@ -193,7 +193,8 @@ struct MESHMUL_API Report {
   bool all_right() const;
   /// Tables of times, rates and ratios, and then the failures.
   std::string to_text() const;
-  /// As JSON if the name ends in .json, else as CSV. Makes folders, and writes by rename.
+  /// As JSON if the name ends in .json, else as CSV. Makes folders, and writes by rename. Of
+  /// several ranks, only the first writes.
   void save(const std::string& path) const;
 };
 

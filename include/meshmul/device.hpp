@@ -16,6 +16,9 @@ class MESHMUL_API Device {
  public:
   /// Counts from 0 within the platform.
   int id() const;
+  /// The rank that holds it, if it is one that `devices()` lists after `distributed::initialize`;
+  /// else 0.
+  int process_index() const;
   /// "cpu", "cuda" or "opencl".
   std::string platform() const;
   /// The hardware's name.

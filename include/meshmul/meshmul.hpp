@@ -4,6 +4,7 @@
 #include "meshmul/array.hpp"
 #include "meshmul/bench.hpp"
 #include "meshmul/device.hpp"
+#include "meshmul/distributed.hpp"
 #include "meshmul/dtype.hpp"
 #include "meshmul/error.hpp"
 #include "meshmul/info.hpp"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "meshmul/bench.hpp"
-#include "meshmul/device.hpp"
+#include "meshmul/sharding.hpp"
 
 namespace meshmul::bench {
 
@@ -34,9 +34,30 @@ struct BatchSettings {
   std::function<bool(double)> on_iteration = {};
 };
 
+/// Throws MemoryError if this process's share of the batch could not fit.
+MESHMUL_API void check_batch_fits(const std::vector<Device>& devices,
+                                  const BatchSettings& settings);
+
 /// Times a batch of square products that is sharded over the devices, with B on each.
 MESHMUL_API Row run_sharded_batch(const std::vector<Device>& devices,
                                   const BatchSettings& settings = {});
+
+/// One rank's part in a sharded product.
+struct RankUse {
+  /// For each call: the bytes from other ranks, and the median time spent waiting for those ranks.
+  double received_bytes, waiting_seconds;
+  double peak_memory_bytes;  ///< of the whole process
+};
+
+struct ShardedRun {
+  Row row;
+  std::vector<RankUse> ranks;
+};
+
+/// Times a matrix product whose operands and result are all split over the two axes of the mesh.
+/// Each rank makes and checks only its own shards, and a call takes as long as on the slowest.
+MESHMUL_API ShardedRun run_sharded_product(const Mesh& mesh, const Problem& problem,
+                                           const Settings& settings = {});
 
 struct TuneSettings {
   double budget_seconds = 10;

@@ -2,7 +2,7 @@
 
 import importlib
 
-from meshmul import _threadpoolctl
+from meshmul import _threadpoolctl, distributed
 from meshmul._core import (
     Array,
     Device,
@@ -73,6 +73,7 @@ __all__ = [
     "device_put_replicated",
     "device_put_sharded",
     "devices",
+    "distributed",
     "dot",
     "dot_general",
     "einsum",

@@ -56,8 +56,14 @@ nb::str represent(const Array& array) {
   if (array.is_traced() || array.is_deleted())
     return nb::str("Array({}, shape={}, dtype={})")
         .format(array.is_traced() ? "traced" : "deleted", shape, dtype);
+  nb::object values;
+  try {
+    values = as_numpy(array);
+  } catch (const ValueError&) {
+    return nb::str("Array(on other ranks, shape={}, dtype={})").format(shape, dtype);
+  }
   const nb::object text = nb::module_::import_("numpy").attr("array2string")(
-      as_numpy(array), "separator"_a = ", ", "prefix"_a = "Array(");
+      values, "separator"_a = ", ", "prefix"_a = "Array(");
   const bool shows_shape = array.size() == 0 || nb::cast<bool>(text.attr("__contains__")("..."));
   return nb::str("Array({}, {}dtype={})")
       .format(text, shows_shape ? nb::str("shape={}, ").format(shape) : nb::str(""), dtype);

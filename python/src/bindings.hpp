@@ -11,5 +11,6 @@ void add_products(nanobind::module_& module);
 void add_operations(nanobind::module_& module);
 void add_programs(nanobind::module_& module);
 void add_tools(nanobind::module_& module);
+void add_distributed(nanobind::module_& module);
 
 }  // namespace meshmul::python

@@ -39,4 +39,5 @@ NB_MODULE(_core, module) {
   add_operations(module);
   add_programs(module);
   add_tools(module);
+  add_distributed(module);
 }

@@ -55,6 +55,7 @@ nb::tuple tiling_of(const Layout& layout) {
 void add_devices(nb::module_& module) {
   nb::class_<Device> device(module, "Device", "Somewhere that arrays live and products run.");
   device.def_prop_ro("id", &Device::id, "Counts from 0 within the platform.")
+      .def_prop_ro("process_index", &Device::process_index, "The rank that holds it.")
       .def_prop_ro("platform", &Device::platform, "Such as 'cpu'.")
       .def_prop_ro("device_kind", &Device::device_kind, "The hardware's name.")
       .def("__repr__",

@@ -9,7 +9,8 @@ namespace {
 
 backend::ForeignStreams& streams_of(const Device& device) {
   backend::ForeignStreams* streams = backend_of(device).foreign_streams();
-  if (streams == nullptr) throw ValueError(concat("the device ", device, " has no CUDA streams"));
+  if (streams == nullptr)
+    throw ValueError(concat("the device ", device, " is not a CUDA device of this process"));
   return *streams;
 }
 

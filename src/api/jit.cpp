@@ -260,13 +260,13 @@ Lowered Jitted::lower(const std::vector<ShapeDtypeStruct>& arguments) const {
   };
   if (home == host_device() && options.backend.empty() &&
       std::any_of(arguments.begin(), arguments.end(), is_nowhere))
-    home = devices()[0];
+    home = private_devices()[0];
 
   compile::Request request = {
       .graph = extract(graph, graph.parameters, graph.outputs),
       .inputs = {},
       .outputs = spread(options.out_shardings, graph.outputs.size(), "out_shardings"),
-      .default_device = options.backend.empty() ? home : devices(options.backend)[0],
+      .default_device = options.backend.empty() ? home : private_devices(options.backend)[0],
       .host = host_device()};
   for (size_t i = 0; i < request.outputs.size(); ++i)
     check_format("jit: out_shardings", request.outputs[i], graph[graph.outputs[i]].shape);

@@ -67,7 +67,7 @@ Array as_array(Operand values) {
 Array device_put(Operand values, const Format& target) {
   if (!target.sharding() && !target.is_auto() && !is_tracing() && values.view() != nullptr)
     return convert_to(values, Format(Layout::row_major(values.view()->ndim()),
-                                     SingleDeviceSharding(devices()[0])));
+                                     SingleDeviceSharding(private_devices()[0])));
   return place("device_put", values, target);
 }
 
@@ -85,10 +85,17 @@ Array make_array_from_callback(const Dims& shape, const Format& format,
   const Sharding& sharding = *format.sharding();
   const Layout layout = format.layout().value_or(Layout::row_major(static_cast<int>(shape.size())));
   check_format(operation, format, {DType::f32, shape});
+  const std::vector<Device>& devices = sharding.mesh().devices();
   std::vector<std::pair<Region, Array>> given;
   Buffers shards;
-  for (const Device& device : sharding.mesh().devices()) {
+  for (const Device& device : devices) {
     const Region region = region_of(sharding, shape, static_cast<int>(shards.size()));
+    // A process that holds no shard asks for one, to learn the type.
+    if (!is_addressable(device) &&
+        (!given.empty() || std::any_of(devices.begin(), devices.end(), is_addressable))) {
+      shards.push_back(backend_of(device).allocate(0));
+      continue;
+    }
     auto found = std::find_if(given.begin(), given.end(),
                               [&](const auto& pair) { return pair.first == region; });
     if (found == given.end()) found = given.insert(found, {region, shard_for(region)});
@@ -96,8 +103,9 @@ Array make_array_from_callback(const Dims& shape, const Format& format,
     if (shape_of(found->second) != wanted)
       throw ValueError(concat(operation, ": the shard for ", device, " should be ", wanted,
                               ", not ", shape_of(found->second)));
-    found->second = convert_to(found->second, Format(layout, SingleDeviceSharding(device)));
-    shards.push_back(ArrayState::of(found->second).shards[0]);
+    const Array& values = found->second;
+    shards.push_back(
+        ArrayState::of(convert_to(values, Format(layout, SingleDeviceSharding(device)))).shards[0]);
   }
   return ArrayState::make({given[0].second.dtype(), shape}, Format(layout, sharding),
                           std::move(shards), true);

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <charconv>
 
+#include "api/distributed.hpp"
 #include "backends/cpu/cpu_device.hpp"
 #include "backends/cpu/hardware.hpp"
 #include "backends/cpu/thread_count.hpp"
@@ -37,6 +38,7 @@ std::vector<DeviceState>& cpu_states() {
   return *states;
 }
 
+std::atomic<bool> threads_were_set = false;
 std::atomic<int> cpu_devices = 0;  // until it is set
 
 int cpu_device_count() {
@@ -140,6 +142,12 @@ const Sharding& host_sharding() {
 }
 
 std::vector<Device> devices(std::string_view platform) {
+  const std::vector<Device> own = private_devices(platform);
+  const std::vector<Device> shared = distributed::shared_devices(own[0].platform());
+  return shared.empty() ? own : shared;
+}
+
+std::vector<Device> private_devices(std::string_view platform) {
   const char* preferred = platform.empty() ? std::getenv("MESHMUL_PLATFORM") : nullptr;
   if (preferred != nullptr) platform = preferred;
   const char* source = preferred != nullptr ? "MESHMUL_PLATFORM: " : "";
@@ -160,11 +168,21 @@ void set_cpu_devices(int count) {
   if (count < 1 || count > max_cpu_devices)
     throw ValueError(
         concat("there may be from 1 to ", max_cpu_devices, " CPU devices, not ", count));
+  if (distributed::network() != nullptr)
+    throw ValueError("set_cpu_devices must come before distributed.initialize");
   cpu_devices = count;
 }
 
 int get_num_threads() { return cpu::thread_count(); }
-void set_num_threads(int count) { cpu::set_thread_count(count); }
+void set_num_threads(int count) {
+  cpu::set_thread_count(count);
+  threads_were_set = true;
+}
+
+bool has_default_threads() {
+  return !threads_were_set && std::getenv("MESHMUL_NUM_THREADS") == nullptr &&
+         std::getenv("OMP_NUM_THREADS") == nullptr;
+}
 
 std::string_view version() { return MESHMUL_VERSION; }
 

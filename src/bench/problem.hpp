@@ -17,6 +17,9 @@ Geometry geometry_of(const Problem& problem);
 
 Device device_of(const Problem& problem);
 
+/// Throws ValueError for counts or times that make no race.
+void check_settings(const Settings& settings);
+
 /// A problem's arrays where its device can use them: in place, or as copies.
 class Placed {
  public:

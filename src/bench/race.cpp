@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "base/text.hpp"
-#include "device/handle.hpp"
+#include "bench/problem.hpp"
 #include "measure/random.hpp"
 #include "measure/statistics.hpp"
 #include "meshmul/bench.hpp"
@@ -70,6 +70,8 @@ void add_ratios(std::vector<Row>& rows, const std::string& baseline) {
   }
 }
 
+}  // namespace
+
 void check_settings(const Settings& settings) {
   if (settings.warmup < 0) throw ValueError(concat("warmup cannot be ", settings.warmup));
   if (settings.iters < 1)
@@ -81,8 +83,6 @@ void check_settings(const Settings& settings) {
         concat("a round must last from 0 to 3600 seconds, not ", settings.min_round_seconds));
   }
 }
-
-}  // namespace
 
 Estimate Row::seconds() const {
   if (samples.empty()) return {NAN, NAN, NAN};

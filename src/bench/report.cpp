@@ -92,17 +92,32 @@ void Report::update_peak(DType dtype, std::optional<double> given) {
     if (std::isnan(*given)) return;
   }
   if (is_new) peaks.push_back({dtype, given.value_or(0), source});
+  if (given) return;
+  // Ranks measure at the same time, each on its own cores.
+  const bool spans_ranks =
+      !devices.empty() && devices.front().process_index() != devices.back().process_index();
+  if (spans_ranks) distributed::gather(0);
+  const double own = measure_cpu_peak(dtype, is_new ? 0.2 : 0.03);
+  const std::vector<double> each = spans_ranks ? distributed::gather(own) : std::vector{own};
+  double total = 0;
+  for (int rank = 0; rank < std::ssize(each); ++rank) {
+    if (!spans_ranks || std::any_of(devices.begin(), devices.end(), [&](const Device& device) {
+          return device.process_index() == rank;
+        }))
+      total += each[rank];
+  }
   for (Peak& peak : peaks) {
-    if (peak.dtype == dtype && !given)
-      peak.flops_per_second =
-          std::max(peak.flops_per_second, measure_cpu_peak(dtype, is_new ? 0.2 : 0.03));
+    if (peak.dtype == dtype) peak.flops_per_second = std::max(peak.flops_per_second, total);
   }
 }
 
 std::string Report::hardware() const {
   const std::string count = devices.size() > 1 ? concat(devices.size(), " x ") : "";
   if (devices.empty() || devices[0].platform() == "cpu")
-    return concat(count, cpu_info().name, ", ", get_num_threads(), " threads");
+    return concat(count, cpu_info().name, ", ", get_num_threads(), " threads",
+                  distributed::process_count() > 1
+                      ? concat(" on each of ", distributed::process_count(), " ranks")
+                      : "");
   return concat(count, devices[0].device_kind(), " (", devices[0].platform(), ")");
 }
 

@@ -153,8 +153,10 @@ std::string to_json(const Report& report, double bandwidth) {
 }  // namespace
 
 void Report::save(const std::string& path) const {
+  if (distributed::process_index() != 0) return;
   prepare_to_write(path);
-  const double bandwidth = measure_bandwidth(devices.empty() ? device_of({}) : devices[0]);
+  const double bandwidth = measure_bandwidth(
+      devices.empty() || !is_addressable(devices[0]) ? device_of({}) : devices[0]);
   write_file(path,
              {extension_of(path) == "json" ? to_json(*this, bandwidth) : to_csv(*this, bandwidth)});
 }

@@ -1,4 +1,4 @@
-// Long runs of one product: in dependent chains, and as a sharded batch.
+// Long runs of one product, in dependent chains.
 #include <cstring>
 #include <numbers>
 
@@ -103,62 +103,6 @@ Row run_chains(std::int64_t size, DType dtype, const ChainSettings& settings) {
     row.samples.push_back(seconds / settings.length);
     total += seconds;
   }
-  return row;
-}
-
-Row run_sharded_batch(const std::vector<Device>& devices, const BatchSettings& settings) {
-  const int64_t size = settings.size;
-  if (settings.iterations < 1)
-    throw ValueError(concat("iterations must be at least 1, not ", settings.iterations));
-  Row row = {"meshmul",
-             "sharded",
-             "meshmul",
-             {.m = size, .n = size, .k = size, .batch = settings.batch, .dtype = settings.dtype}};
-  check_fits(row.problem, 3);
-  row.problem.device = devices.at(0);
-  // With one B, the batch is one tall product, and is checked as that.
-  Data data({.m = settings.batch * size, .n = size, .k = size, .dtype = settings.dtype},
-            settings.seed);
-  const Arrays& arrays = data.arrays();
-  const Mesh mesh(devices, {std::ssize(devices)}, {"batch"});
-  const Dims shape = {settings.batch, size, size};
-  const Array a = device_put(ConstView(arrays.lhs.data(), settings.dtype, shape),
-                             NamedSharding(mesh, {"batch"}));
-  const Array b = device_put(arrays.rhs, NamedSharding(mesh, {}));
-  const auto product = [&](const meshmul::Arrays& x) {
-    return matmul(x[0], x[1], {.preferred_element_type = arrays.out.dtype()});
-  };
-  const Jitted program = jit([&](const meshmul::Arrays& x) {
-    return meshmul::Arrays{settings.relu ? relu(product(x)) : product(x)};
-  });
-
-  std::optional<Array> result;
-  const auto call = [&] {
-    result.reset();
-    return measure::seconds_of([&] { result = program({a, b})[0].block_until_ready(); });
-  };
-  const auto check = [&] {
-    const Array plain = settings.relu ? product({a, b}) : *result;
-    data.spoil_result();
-    plain.copy_to(View(arrays.out.data(), arrays.out.dtype(), shape));
-    row.failure = data.check_result();
-    if (row.failure || !settings.relu) return;
-    const double error = jit([](const meshmul::Arrays& x) {
-                           const Array difference = relu(x[0]) - x[1];
-                           return meshmul::Arrays{max(maximum(difference, -difference)) /
-                                                  (max(maximum(x[0], -x[0])) + 1)};
-                         })({plain, *result})[0]
-                             .to_vector<double>()[0];
-    if (!(error < 1e-5)) row.failure = "the fused relu differs from relu of the product";
-  };
-  row.first_call_seconds = call();
-  check();
-  while (!row.failure && std::ssize(row.samples) < settings.iterations) {
-    row.samples.push_back(call());
-    if (settings.on_iteration && !settings.on_iteration(row.samples.back())) break;
-  }
-  if (!row.failure) check();
-  if (row.failure) row.samples.clear();
   return row;
 }
 

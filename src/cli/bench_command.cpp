@@ -1,10 +1,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "cli/options.hpp"
 #include "cli/progress.hpp"
 #include "cli/rivals.hpp"
+#include "io/table.hpp"
 #include "meshmul/meshmul.hpp"
 
 namespace meshmul::cli {
@@ -19,9 +21,50 @@ struct BenchArguments {
   bool skips_references = false, reverses = false;
   std::optional<bool> shuffles;
   double budget_seconds = 120;
+  std::vector<std::int64_t> mesh;
 };
 
+/// The squarest grid, unless --mesh gives one.
+Mesh mesh_for(const BenchArguments& arguments) {
+  const std::vector<Device> all = chosen_devices();
+  if (!arguments.mesh.empty())
+    return make_mesh({arguments.mesh[0], arguments.mesh[1]}, {"x", "y"}, all);
+  auto columns = static_cast<std::int64_t>(std::sqrt(all.size()));
+  while (std::ssize(all) % columns != 0) --columns;
+  return {all, {std::ssize(all) / columns, columns}, {"x", "y"}};
+}
+
+void run_sharded_bench(const BenchArguments& arguments) {
+  if (!arguments.kernels.empty() || !arguments.groups.empty() || !arguments.libraries.empty() ||
+      !arguments.rivals.given.empty())
+    throw ValueError("a sharded product races no other kernels or libraries");
+  const Mesh mesh = mesh_for(arguments);
+  bench::Report report;
+  report.devices = mesh.devices();
+  report.notes = {fmt::format("A, B and C are each split over a mesh of {} by {}", mesh.shape()[0],
+                              mesh.shape()[1])};
+  arguments.report.check();
+  std::vector<Cells> table = {
+      {"size", "rank", "received, MB", "waiting, ms", "of the time", "peak memory, MB"}};
+  for (const bench::Problem& problem : arguments.problems.problems(0)) {
+    report.update_peak(problem.dtype, arguments.report.peak());
+    const bench::ShardedRun run = bench::run_sharded_product(mesh, problem, arguments.settings);
+    report.rows.push_back(run.row);
+    for (size_t rank = 0; rank < run.ranks.size() && !run.row.failure; ++rank) {
+      const bench::RankUse& use = run.ranks[rank];
+      table.push_back({problem.label(), std::to_string(rank), significant(use.received_bytes / 1e6),
+                       significant(use.waiting_seconds * 1e3),
+                       fmt::format("{:.0f}%", 100 * use.waiting_seconds / run.row.seconds().value),
+                       significant(use.peak_memory_bytes / 1e6)});
+    }
+  }
+  fmt::print("{}\nCommunication in each call, and the part that computing did not hide\n{}",
+             report.to_text(), format_table(table));
+  arguments.report.finish(report);
+}
+
 void run_bench(BenchArguments arguments) {
+  if (join_ranks() || !arguments.mesh.empty()) return run_sharded_bench(arguments);
   std::vector<bench::Problem> problems = arguments.problems.problems();
   bench::Report report;
   const Device device = chosen_devices()[0];
@@ -90,6 +133,12 @@ void add_bench(CLI::App& app) {
   add_rival_options(command, arguments->rivals, arguments->skips_references);
   command.add_option("--baseline", settings.baseline,
                      "The kernel that ratios are taken against (default: the best reference)");
+  command
+      .add_option("--mesh", arguments->mesh,
+                  "Split each product over ROWSxCOLUMNS devices (default under mpirun: all, in the "
+                  "squarest grid)")
+      ->delimiter('x')
+      ->expected(2);
   command.add_option("--warmup", settings.warmup, "Calls before the first round")
       ->capture_default_str();
   command.add_option("--iters", settings.iters, "Calls in a round, at least")

@@ -31,6 +31,9 @@ void add_einsum(CLI::App& app);
 void add_device_options(CLI::App& command);
 /// What --device said, or empty.
 std::string& named_platform();
+/// If mpirun or srun started this process, joins the other ranks, of which only the first then
+/// prints.
+bool join_ranks();
 /// Of that platform, or of the best one present.
 std::vector<Device> chosen_devices();
 

@@ -16,6 +16,18 @@ std::string& named_platform() {
 
 std::vector<Device> chosen_devices() { return devices(named_platform()); }
 
+bool join_ranks() {
+  const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  if (!is_set("OMPI_COMM_WORLD_SIZE") && !is_set("PMI_SIZE") && !is_set("PMIX_RANK") &&
+      (tasks == nullptr || std::string_view(tasks) == "1"))
+    return false;
+  distributed::initialize({.platform = named_platform()});
+  if (distributed::process_index() != 0 && std::freopen("/dev/null", "w", stdout) == nullptr)
+    throw Error("cannot silence this rank");
+  return true;
+}
+
 void add_device_options(CLI::App& command) {
   command.add_option_function<std::string>(
       "--device",

@@ -17,29 +17,36 @@ struct MfuArguments {
   double budget_seconds = 120;
 };
 
-/// The default size is halved until it fits.
+/// The default size is halved until this rank's share fits, on every rank.
 std::int64_t fitting_size(const MfuArguments& arguments, bench::Report& report) {
   const bench::BatchSettings& batch = arguments.batch;
-  std::vector<bench::Problem> problems;
-  const bool is_cpu = report.devices[0].platform() == "cpu";
-  // The host holds the whole batch, and each GPU computes its own share.
-  const auto count = std::ssize(report.devices);
+  const std::vector<Device>& all = report.devices;
+  const auto own = std::max<std::int64_t>(std::count_if(all.begin(), all.end(),
+                                                        [](const Device& device) {
+                                                          return device.process_index() ==
+                                                                 distributed::process_index();
+                                                        }),
+                                          1);
+  std::vector<bench::Problem> problems;  // of one device
   for (std::int64_t size = 1; size <= batch.size; size *= 2)
     problems.push_back({.m = size,
                         .n = size,
                         .k = size,
-                        .batch = is_cpu ? batch.batch : (batch.batch + count - 1) / count,
+                        .batch = (batch.batch - 1) / std::ssize(all) + 1,
                         .dtype = batch.dtype,
-                        .device = report.devices[0]});
-  const std::int64_t sharers = is_cpu || !report.devices[0].uses_host_cores() ? 1 : count;
-  report.notes = bench::keep_within(
-      problems, static_cast<double>(sharers) * (batch.iterations + (batch.relu ? 3 : 1)),
-      arguments.budget_seconds, is_cpu ? 3 : 3 * static_cast<int>(count));
-  return problems.empty() ? 1 : problems.back().m;
+                        .device = distributed::local_devices(named_platform())[0]});
+  const double calls =
+      static_cast<double>(all[0].uses_host_cores() ? own : 1) * (batch.iterations + 1);
+  report.notes = bench::keep_within(problems, calls, arguments.budget_seconds,
+                                    all[0].uses_host_cores() ? 2 + static_cast<int>(own) : 2);
+  const std::vector<double> sizes =
+      distributed::gather(static_cast<double>(problems.empty() ? 1 : problems.back().m));
+  return static_cast<std::int64_t>(*std::min_element(sizes.begin(), sizes.end()));
 }
 
 void run_mfu(MfuArguments arguments) {
-  if (arguments.devices > std::ssize(chosen_devices()) && chosen_devices()[0].platform() == "cpu")
+  if (!join_ranks() && arguments.devices > std::ssize(chosen_devices()) &&
+      chosen_devices()[0].platform() == "cpu")
     set_cpu_devices(arguments.devices);
   const Mesh mesh =
       make_mesh({arguments.devices > 0 ? arguments.devices : std::ssize(chosen_devices())},
@@ -54,7 +61,7 @@ void run_mfu(MfuArguments arguments) {
                                   .k = batch.size,
                                   .batch = batch.batch,
                                   .dtype = batch.dtype};
-  bench::check_fits(problem, 3);
+  bench::check_batch_fits(mesh.devices(), batch);
   arguments.report.check();
   report.update_peak(batch.dtype, arguments.report.peak());
   if (report.peaks.empty())

@@ -8,6 +8,7 @@
 #include "cli/progress.hpp"
 #include "cli/shapes.hpp"
 #include "io/files.hpp"
+#include "meshmul/distributed.hpp"
 #include "meshmul/error.hpp"
 
 namespace meshmul::cli {
@@ -57,7 +58,7 @@ std::vector<bench::Problem> ProblemOptions::problems(int copies) const {
   }
   for (bench::Problem& problem : problems) {
     problem.device = chosen_devices()[0];
-    if (!are_defaults()) bench::check_fits(problem, copies);
+    if (!are_defaults() && copies > 0) bench::check_fits(problem, copies);
   }
   return problems;
 }
@@ -84,7 +85,7 @@ std::optional<std::string> ReportOptions::path() const {
 }
 
 void ReportOptions::check() const {
-  if (path()) prepare_to_write(*path());
+  if (path() && distributed::process_index() == 0) prepare_to_write(*path());
 }
 
 void ReportOptions::finish(const bench::Report& report) const {

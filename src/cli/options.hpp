@@ -15,7 +15,7 @@ class ProblemOptions {
 
   /// Whether the sizes are the defaults, which may be cut to fit a budget.
   bool are_defaults() const { return sizes_.empty() && shapes_file_.empty(); }
-  /// Throws at once for sizes that were asked for and cannot fit `copies` times.
+  /// Throws at once for sizes that were asked for and cannot fit `copies` times, unless that is 0.
   std::vector<bench::Problem> problems(int copies = 1) const;
 
  private:

@@ -12,6 +12,7 @@ struct Life {
 
 std::vector<Life> find_lives(const Plan& plan) {
   std::vector<Life> lives(plan.buffers.size());
+  std::vector<const Exchange*> exchanges(plan.exchanges);
   for (int now = 0; now < std::ssize(plan.instructions); ++now) {
     const auto touch = [&](int buffer) {
       lives[buffer] = {lives[buffer].first < 0 ? now : lives[buffer].first, now};
@@ -20,13 +21,17 @@ std::vector<Life> find_lives(const Plan& plan) {
     if (const auto* launch = std::get_if<Launch>(&instruction)) {
       touch(launch->c.buffer);
       for (const Address& read : launch->reads) touch(read.buffer);
-    } else if (const auto* exchange = std::get_if<Exchange>(&instruction)) {
-      for (const Exchange::Move& move : exchange->moves) {
+    } else if (const auto* clear = std::get_if<Clear>(&instruction)) {
+      touch(clear->buffer);
+    } else {
+      const auto* exchange = std::get_if<Exchange>(&instruction);
+      if (exchange != nullptr) exchanges[exchange->number] = exchange;
+      for (const Exchange::Move& move :
+           (exchange != nullptr ? exchange : exchanges[std::get<Await>(instruction).exchange])
+               ->moves) {
         touch(move.from.buffer);
         touch(move.to.buffer);
       }
-    } else {
-      touch(std::get<Clear>(instruction).buffer);
     }
   }
   return lives;
@@ -45,7 +50,7 @@ void fill_arenas(Plan& plan, const std::vector<Life>& lives) {
   const auto moves_in = [&](int number) {
     Buffer& buffer = plan.buffers[number];
     Plan::Arena& arena = plan.arenas[buffer.arena];
-    if (arena.device != buffer.device) return false;
+
     std::list<int>& living = tenants[buffer.arena];
     living.remove_if([&](int other) { return lives[other].last < lives[number].first; });
     auto next = living.begin();
@@ -59,12 +64,17 @@ void fill_arenas(Plan& plan, const std::vector<Life>& lives) {
     arena.bytes = std::max(arena.bytes, buffer.offset + buffer.bytes);
     return true;
   };
+  std::map<const DeviceState*, std::vector<int>> arenas_of;
   for (const int number : order) {
-    for (Buffer& buffer = plan.buffers[number];; ++buffer.arena) {
-      if (buffer.arena == std::ssize(plan.arenas)) {
+    Buffer& buffer = plan.buffers[number];
+    std::vector<int>& own = arenas_of[&DeviceState::of(buffer.device)];
+    for (size_t i = 0;; ++i) {
+      if (i == own.size()) {
+        own.push_back(static_cast<int>(plan.arenas.size()));
         plan.arenas.push_back({buffer.device, 0});
         tenants.emplace_back();
       }
+      buffer.arena = own[i];
       if (moves_in(number)) break;
     }
   }

@@ -3,6 +3,7 @@
 #include "base/text.hpp"
 #include "base/warnings.hpp"
 #include "compile/passes.hpp"
+#include "io/cache_entries.hpp"
 #include "meshmul/error.hpp"
 
 namespace meshmul::compile {
@@ -64,6 +65,40 @@ std::vector<std::pair<int, int>> pair_donations(const Request& request, const Pl
   return pairs;
 }
 
+/// The fingerprint has all that the processes must agree on, and none of what may differ between
+/// them.
+void note_network(Plan& plan, const Graph& graph) {
+  Key key;
+  for (const Instruction& instruction : plan.instructions) {
+    const auto* exchange = std::get_if<Exchange>(&instruction);
+    for (const Exchange::Move& move :
+         exchange != nullptr ? std::span(exchange->moves) : std::span<const Exchange::Move>()) {
+      const Device& sender = plan.buffers[move.from.buffer].device;
+      const Device& receiver = plan.buffers[move.to.buffer].device;
+      if (backend::network_between(sender, receiver) == nullptr) continue;
+      plan.network = backend::network_between(sender, receiver);
+      key.insert(key.end(), {sender.id(), receiver.id(), move.bytes});
+    }
+  }
+  if (plan.network == nullptr) return;
+  Graph bare = graph;
+  for (Node& node : bare.nodes) {
+    append(key, layout_of(node).major_to_minor());
+    for (const Dims& split : ShardingState::of(sharding_of(node)).splits) append(key, split);
+    node.format = {};
+  }
+  append(key, bare);
+  plan.fingerprint =
+      std::stoull(digest({reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)}),
+                  nullptr, 16);
+  plan.signature = "a program";
+  for (const auto& [word, ports] :
+       {std::pair(" from", &plan.inputs), std::pair(" to", &plan.outputs)}) {
+    plan.signature += word;
+    for (const Port& port : *ports) plan.signature += concat(' ', port.shape);
+  }
+}
+
 }  // namespace
 
 void check(const Request& request) {
@@ -103,7 +138,9 @@ Plan compile(const Request& request) {
                         .format = request.outputs[i],
                         .is_weak = graph[output].is_weak});
   }
-  Plan plan = lower(assign_layouts(partition(graph, mesh, request.host)));
+  graph = assign_layouts(partition(graph, mesh, request.host));
+  Plan plan = lower(graph);
+  note_network(plan, graph);
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
     // An uncommitted argument that is only passed through has not joined the others' devices.
     const Mesh& own = plan.outputs[i].format.sharding()->mesh();

@@ -17,7 +17,7 @@ struct Load {
 
 bool can_join(const Node& node, const Node& root, const Load& load) {
   const bool is_broadcast = checked_size(node.shape.dims) != checked_size(root.shape.dims);
-  if (load.terms >= max_terms) return false;
+  if (load.terms >= max_terms || node.panels) return false;
   switch (node.kind) {
     case Kind::transpose: return true;
     case Kind::map:

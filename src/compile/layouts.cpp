@@ -38,7 +38,8 @@ Layout wished_by_product(const Graph& graph, const Node& node, size_t operand) {
   Dims order = axes_up_to(labels.size());
   std::stable_sort(order.begin(), order.end(),
                    [&](int64_t x, int64_t y) { return group(x) < group(y); });
-  if (operand == 0 || order.size() != 2 || group(order[0]) != 2 || group(order[1]) != 3)
+  if (operand == 0 || node.panels || order.size() != 2 || group(order[0]) != 2 ||
+      group(order[1]) != 3)
     return Layout(order);
   const Sharding& sharding = sharding_of(input);
   const int64_t depth = region_of(sharding, input.shape.dims, 0).size[order[0]];
@@ -154,7 +155,13 @@ class LayoutAssigner {
         node.inputs[0] = relayout(node.inputs[0], wished, "the result's layout");
         break;
       case Kind::map: wished = layout_for_map(node, wished); break;
-      default: wished = untiled(wished);
+      default:
+        for (Value& input : node.inputs) {
+          if (node.panels)
+            input =
+                relayout(input, untiled(layout_of(new_[input])), "panels, which cannot cut tiles");
+        }
+        wished = untiled(wished);
     }
     return add(std::move(node), wished);
   }

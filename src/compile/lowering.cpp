@@ -78,7 +78,12 @@ class Lowering {
       if (!node.inputs.empty() && elements > checked_size(shape.dims))
         plan_.instructions.emplace_back(Clear{buffers.back()});
     }
-    if (!node.inputs.empty()) launch(group_of(value), buffers);
+    if (node.panels) {
+      lower_streamed(plan_, graph_, node, buffers_[node.inputs[0]], buffers_[node.inputs[1]],
+                     buffers);
+    } else if (!node.inputs.empty()) {
+      launch(group_of(value), buffers);
+    }
     return buffers;
   }
 

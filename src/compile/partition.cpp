@@ -154,14 +154,17 @@ class Partitioner {
   Value place_loops(Node node, const std::optional<Sharding>& wish) {
     const Mesh mesh = mesh_for(node, wish);
     const Choice choice = choose(node, mesh, wish && wish->mesh() == mesh ? wish : std::nullopt);
-    for (size_t i = 0; i < node.inputs.size(); ++i) {
+    node.panels = panels_for(node, mesh, choice);
+    for (size_t i = 0; i < node.inputs.size() && !node.panels; ++i) {
       node.inputs[i] =
           reshard(node.inputs[i], sharding_for(mesh, choice.assignment, node.equation.inputs[i]),
                   node.on_host                 ? "compute_on the host"
                   : node.kind == Kind::product ? "an operand of a product"
                                                : "an operand");
     }
-    if (!choice.stack) return add(std::move(node), choice.result);
+    if (!choice.stack)
+      return node.panels ? add_streamed(std::move(node), choice.result)
+                         : add(std::move(node), choice.result);
 
     Node total = {.kind = node.kind == Kind::max ? Kind::max : Kind::sum,
                   .shape = node.shape,
@@ -178,6 +181,53 @@ class Partitioner {
         reshard(add(std::move(node), *choice.stacked), *choice.gathered,
                 scatters ? "an all-reduce's partial results" : "partial results of a split sum")};
     return reshard(add(std::move(total), *choice.summed), choice.result, "an all-reduce's totals");
+  }
+
+  /// Operands of which much has to move come in panels of the longest
+  /// summed index.
+  std::shared_ptr<const graph::Panels> panels_for(const Node& node, const Mesh& mesh,
+                                                  const Choice& choice) const {
+    // Narrower panels would slow the kernels, and more of them the compiler.
+    constexpr int64_t min_width = 512;
+    constexpr int64_t max_panels = 32;
+    constexpr double min_device_bytes = 256 << 10;
+    if (node.kind != Kind::product || node.shape.dtype == DType::boolean || mesh.size() == 1)
+      return nullptr;
+    const Equation& equation = node.equation;
+    graph::Panels panels = {{sharding_for(mesh, choice.assignment, equation.inputs[0]),
+                             sharding_for(mesh, choice.assignment, equation.inputs[1])},
+                            0,
+                            0};
+    double moved_bytes = 0;
+    for (const size_t i : {0, 1})
+      moved_bytes += bytes_to_move(sharding_of(new_[node.inputs[i]]), panels.shardings[i],
+                                   new_[node.inputs[i]].shape);
+    int64_t depth = 0;
+    for (const int64_t label : equation.inputs[0]) {
+      const int64_t own =
+          ceil_div(equation.extents[label], parts_of(mesh, choice.assignment[label]));
+      if (contains(equation.inputs[1], label) && !contains(equation.output, label) && own > depth)
+        std::tie(panels.label, depth) = std::pair(label, own);
+    }
+    if (moved_bytes < min_device_bytes * mesh.size() || depth <= min_width) return nullptr;
+    panels.width =
+        even_piece(depth, std::max(min_width, round_up(ceil_div(depth, max_panels), 64)), 64);
+    return std::make_shared<graph::Panels>(std::move(panels));
+  }
+
+  /// Panels add up in the accumulator's type, so a narrower result is converted afterwards.
+  Value add_streamed(Node node, const Sharding& sharding) {
+    Node converted = {.kind = Kind::map,
+                      .shape = node.shape,
+                      .equation = graph::identity_equation(node.shape.dims),
+                      .op = Op::convert,
+                      .is_weak = node.is_weak};
+    node.shape.dtype = accumulator_type(
+        promote_types(new_[node.inputs[0]].shape.dtype, new_[node.inputs[1]].shape.dtype),
+        node.shape.dtype);
+    converted.inputs = {add(std::move(node), sharding)};
+    return new_[converted.inputs[0]].shape == converted.shape ? converted.inputs[0]
+                                                              : add(std::move(converted), sharding);
   }
 
   /// Other meshes over the same devices may appear in a program. Work follows what is split.

@@ -31,6 +31,7 @@ struct Launch {
   std::vector<Address> reads;  ///< a, b, and then the extras
   /// The buffers that it reads only at the very element that it writes.
   std::vector<int> may_overwrite = {};
+  bool accumulates = false;  ///< whether a product is added to c
 };
 
 /// Zeroes a buffer that has padding.
@@ -45,9 +46,16 @@ struct Exchange {
   };
   backend::Pattern pattern;
   std::vector<Move> moves;
+  int number;
+  bool overlaps;  ///< with the launches before its Await
 };
 
-using Instruction = std::variant<Launch, Clear, Exchange>;
+/// An exchange uses its buffers until this.
+struct Await {
+  int exchange;
+};
+
+using Instruction = std::variant<Launch, Clear, Exchange, Await>;
 
 /// An array at the program's boundary.
 struct Port {
@@ -71,10 +79,19 @@ struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Arena> arenas;
   std::vector<Instruction> instructions;
+  int exchanges = 0;
+  /// Null unless data passes between processes. They must then all have this fingerprint.
+  backend::Network* network = nullptr;
+  std::uint64_t fingerprint = 0;
+  std::string signature;
 
   /// For people: each step, and the totals over all devices.
   std::vector<std::string> steps;
   double flops = 0, memory_bytes = 0, exchanged_bytes = 0;
+
+  void append(std::vector<Instruction> more) {
+    std::move(more.begin(), more.end(), std::back_inserter(instructions));
+  }
 
   int add_buffer(const Device& device, int64_t bytes) {
     buffers.push_back({device, bytes});
@@ -88,6 +105,11 @@ Plan lower(const graph::Graph& graph);
 /// Adds the copies and the exchange for a reshard of `from`, and returns the result's buffers.
 std::vector<int> lower_reshard(Plan& plan, const graph::Node& node, const graph::Node& from,
                                const std::vector<int>& sources);
+
+/// Adds the steps of a product that has panels, from its operands' buffers into its own.
+void lower_streamed(Plan& plan, const graph::Graph& graph, const graph::Node& node,
+                    const std::vector<int>& lhs, const std::vector<int>& rhs,
+                    const std::vector<int>& results);
 
 /// Lets temporaries share memory, and outputs take over donated inputs. Each pair is an input's
 /// number and an output's.

@@ -4,6 +4,7 @@
 // device order, which moves as few bytes and gives the same bits everywhere.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "device/handle.hpp"
@@ -22,15 +23,40 @@ struct Message {
   size_t bytes;
 };
 
+/// Messages that are on their way. Until `wait` has returned, their memory must be left alone.
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+  virtual void wait() = 0;
+};
+
 class Collectives {
  public:
   virtual ~Collectives() = default;
-  /// Each message leaves after its sender's earlier launches, and arrives before its receiver's
-  /// later ones. Sizes may differ.
-  virtual void exchange(Pattern pattern, std::span<const Message> messages) = 0;
+  /// Each message leaves after its sender's earlier launches. It arrives before the launches that
+  /// follow the wait; or if null is returned, before all later ones. Sizes may differ. With
+  /// `overlaps`, there is other work to do before the wait.
+  virtual std::unique_ptr<Transfer> exchange(Pattern pattern, std::span<const Message> messages,
+                                             bool overlaps) = 0;
 };
 
-/// Gives each message to its sender's route to its receiver, or else copies it.
-void exchange(Pattern pattern, std::span<const Message> messages);
+/// Between processes. All of them make each call, and each gets every message.
+class Network : public Collectives {
+ public:
+  virtual int rank() const = 0;
+  /// Throws ValueError, saying `what` this process has, unless all have the same fingerprint. If
+  /// `work` then throws, the job ends.
+  virtual void run_together(const std::string& what, std::uint64_t fingerprint,
+                            const std::function<void()>& work) = 0;
+  virtual std::vector<std::string> all_gather(const std::string& own) = 0;
+};
+
+/// Null unless the devices belong to different processes.
+Network* network_between(const meshmul::Device& x, const meshmul::Device& y);
+
+using Transfers = std::vector<std::unique_ptr<Transfer>>;
+
+/// Gives each message to what connects its devices, or else copies it.
+Transfers exchange(Pattern pattern, std::span<const Message> messages, bool overlaps);
 
 }  // namespace meshmul::backend

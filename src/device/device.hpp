@@ -91,6 +91,7 @@ class ForeignStreams {
 };
 
 class Collectives;
+class Network;
 
 class Device {
  public:
@@ -110,6 +111,11 @@ class Device {
   virtual void receive(void* to, Device& sender, const void* from, size_t bytes) = 0;
   /// What carries an exchange's messages to that device, if not `receive`.
   virtual Collectives* route_to(const Device& /*receiver*/) { return nullptr; }
+  /// Something quicker than the network between this platform's devices, or null. The process's own
+  /// have the ids from `first_id`, of `count` in all. Every process calls it, on its first device.
+  virtual Collectives* connect(Network& /*network*/, int /*first_id*/, int /*count*/) {
+    return nullptr;
+  }
   /// Sets bytes to zero, in launch order.
   virtual void clear(void* data, size_t bytes) = 0;
 

@@ -33,6 +33,12 @@ enum class Kind : std::uint8_t {
 using Value = int;
 using Values = std::vector<Value>;
 
+/// How a product takes operands that are not yet where it needs them.
+struct Panels {
+  std::array<Sharding, 2> shardings;  ///< in which it needs them
+  int64_t label, width;               ///< the summed index that is cut, and how much a panel has
+};
+
 struct Node {
   Kind kind;
   Shape shape;
@@ -48,6 +54,7 @@ struct Node {
   bool is_weak = false;
   bool on_host = false;
   const char* reason = "";  ///< why the compiler added it
+  std::shared_ptr<const Panels> panels = nullptr;
 };
 
 struct Graph {

@@ -109,10 +109,12 @@ Device Array::device() const {
 std::vector<Shard> Array::addressable_shards() const {
   const ArrayState& state = ArrayState::stored(*this);
   std::vector<Shard> shards;
-  for (const Device& device : sharding().mesh().devices()) {
-    const Region region = region_of(sharding(), shape(), static_cast<int>(shards.size()));
+  for (int position = 0; position < sharding().mesh().size(); ++position) {
+    const Device& device = sharding().mesh().devices()[position];
+    if (!is_addressable(device)) continue;
+    const Region region = region_of(sharding(), shape(), position);
     const Format own(state.format.layout(), SingleDeviceSharding(device));
-    shards.push_back({ArrayState::make({dtype(), region.size}, own, {state.shards[shards.size()]},
+    shards.push_back({ArrayState::make({dtype(), region.size}, own, {state.shards[position]},
                                        state.is_committed),
                       region, device});
   }

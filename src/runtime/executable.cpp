@@ -1,5 +1,7 @@
 #include "runtime/executable.hpp"
 
+#include <utility>
+
 namespace meshmul {
 namespace {
 
@@ -7,15 +9,21 @@ using compile::Address;
 using compile::Port;
 using Role = compile::Buffer::Role;
 
+/// Another process's buffers are all at null.
+void* advanced(void* start, int64_t bytes) {
+  return start != nullptr ? static_cast<std::byte*>(start) + bytes : nullptr;
+}
+
 class Runner {
  public:
   Runner(const compile::Plan& plan, std::vector<void*> addresses)
-      : plan_(plan), addresses_(std::move(addresses)) {}
+      : plan_(plan), addresses_(std::move(addresses)), transfers_(plan.exchanges) {}
 
   void operator()(const compile::Launch& launch) const {
     std::array<const void*, 2 + Expression::max_extras> reads;  // NOLINT(*-member-init)
     for (size_t i = 0; i < launch.reads.size(); ++i) reads[i] = at(launch.reads[i]);
-    launch.kernel->launch({reads[0], reads[1], at(launch.c), {}, &reads[2]});
+    launch.kernel->launch(
+        {reads[0], reads[1], at(launch.c), {1, launch.accumulates ? 1 : 0}, &reads[2]});
   }
 
   void operator()(const compile::Clear& clear) const {
@@ -23,7 +31,7 @@ class Runner {
     backend_of(buffer.device).clear(addresses_[clear.buffer], buffer.bytes);
   }
 
-  void operator()(const compile::Exchange& exchange) const {
+  void operator()(const compile::Exchange& exchange) {
     std::vector<backend::Message> messages;
     messages.reserve(exchange.moves.size());
     for (const auto& move : exchange.moves) {
@@ -31,16 +39,21 @@ class Runner {
                           plan_.buffers[move.to.buffer].device, at(move.to),
                           static_cast<size_t>(move.bytes)});
     }
-    backend::exchange(exchange.pattern, messages);
+    transfers_[exchange.number] = backend::exchange(exchange.pattern, messages, exchange.overlaps);
+  }
+
+  void operator()(const compile::Await& await) {
+    for (const auto& transfer : std::exchange(transfers_[await.exchange], {})) transfer->wait();
   }
 
  private:
   void* at(const Address& address) const {
-    return static_cast<std::byte*>(addresses_[address.buffer]) + address.offset;
+    return advanced(addresses_[address.buffer], address.offset);
   }
 
   const compile::Plan& plan_;
   std::vector<void*> addresses_;
+  std::vector<backend::Transfers> transfers_;
 };
 
 }  // namespace
@@ -78,15 +91,20 @@ Arrays Executable::run(std::span<const Operand> arguments) const {
     const compile::Buffer& buffer = plan_.buffers[i];
     if (held[i]) addresses[i] = held[i]->data();
     if (buffer.role == Role::temporary)
-      addresses[i] = static_cast<std::byte*>(arenas[buffer.arena]->data()) + buffer.offset;
+      addresses[i] = advanced(arenas[buffer.arena]->data(), buffer.offset);
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].view() != nullptr)
       addresses[plan_.inputs[i].buffers[0]] = const_cast<void*>(data_of(arguments[i]));
   }
-  const Runner runner(plan_, std::move(addresses));
-  for (const compile::Instruction& instruction : plan_.instructions)
-    std::visit(runner, instruction);
+  Runner runner(plan_, std::move(addresses));
+  const auto run_all = [&] {
+    for (const compile::Instruction& instruction : plan_.instructions)
+      std::visit(runner, instruction);
+  };
+  plan_.network != nullptr
+      ? plan_.network->run_together(plan_.signature, plan_.fingerprint, run_all)
+      : run_all();
 
   Arrays results;
   results.reserve(plan_.outputs.size());

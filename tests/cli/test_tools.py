@@ -44,7 +44,7 @@ def test_saved_results(command, tmp_path):
         *QUICK,
     )
     path = tmp_path / "artifacts" / "benchmarks" / "results.csv"
-    assert path.read_text().splitlines()[0] == FORMAT_ONE["csv"].splitlines()[0]
+    assert path.read_text().startswith(FORMAT_ONE["csv"].splitlines()[0])
     rows = rows_in(path)
     assert len(rows) > 1 and rows[0]["kernel_name"].endswith("portable")
     for row in rows:

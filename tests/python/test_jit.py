@@ -248,3 +248,34 @@ def test_gradient_conventions():
     for bad in (lambda: mm.grad(mm.relu)(X), lambda: mm.grad(mm.sum)(X.astype(int))):
         with pytest.raises(TypeError):
             bad()
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "out"),
+    [
+        (("x", "y"), ("x", "y"), ("x", "y")),
+        (("x", "y"), ("y", "x"), ("y",)),
+        ((("x", "y"),), (("y", "x"),), (("x", "y"),)),
+        (("x", "y"), (("y", "x"),), ("x",)),
+    ],
+)
+def test_large_operands_arrive_in_panels(left, right, out):
+    mesh = mm.make_mesh((2, 3), ("x", "y"))
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype("f4") for shape in ((250, 4099), (4099, 241)))
+    left, right, out = (mm.NamedSharding(mesh, mm.PartitionSpec(*x)) for x in (left, right, out))
+    placed = (
+        mm.device_put(a, left),
+        mm.device_put(b, mm.Format(mm.Layout((1, 0), ((8, 8),)), right)),
+    )
+    compiled = mm.jit(lambda a, b: a @ b + 1, out_shardings=out).lower(*placed).compile()
+    assert "streamed in" in compiled.explain()
+    np.testing.assert_array_equal(compiled(*placed), a @ b + 1)
+
+
+def test_streaming_bounds_memory():
+    split = mm.NamedSharding(mm.make_mesh((2, 2), ("x", "y")), mm.PartitionSpec("x", "y"))
+    operand = mm.ShapeDtypeStruct((8192, 8192), "f4", split)
+    plan = mm.jit(mm.matmul, out_shardings=split).lower(operand, operand).compile().explain()
+    panel_bytes = 4 * 4096 * 512
+    assert int(plan.split()[-4]) <= 4 * 6 * panel_bytes

@@ -104,6 +104,10 @@ backend::Collectives* CudaDevice::route_to(const Device& receiver) {
   return family_.nccl.get([&] { return open_nccl(family_.devices); });
 }
 
+backend::Collectives* CudaDevice::connect(backend::Network& network, int first_id, int count) {
+  return open_nccl(family_.devices, network, first_id, count);
+}
+
 void CudaDevice::hold_back() {
   constexpr unsigned long nanoseconds = 200'000;
   stream().launch(stream().load(Module::general, "spin", {0, 0, 1, 0}), 1, &nanoseconds);

@@ -26,6 +26,7 @@ class CudaDevice final : public GpuDevice {
   }
   void receive(void* to, Device& sender, const void* from, size_t bytes) override;
   backend::Collectives* route_to(const Device& receiver) override;
+  backend::Collectives* connect(backend::Network& network, int first_id, int count) override;
   void clear(void* data, size_t bytes) override { stream().clear(data, bytes); }
   std::unique_ptr<backend::Event> record() override { return stream().record(); }
   void hold_back() override;

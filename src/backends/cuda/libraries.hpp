@@ -9,7 +9,11 @@ namespace meshmul::cuda {
 
 /// Null if it does not load. What these return lasts as long as the program.
 Cublaslt* open_cublaslt(Stream& stream);
-backend::Collectives* open_nccl(const std::vector<std::shared_ptr<CudaDevice>>& devices);
+using Devices = std::vector<std::shared_ptr<CudaDevice>>;
+/// Between one process's devices; or, as `Device::connect`, between every process's.
+backend::Collectives* open_nccl(const Devices& devices);
+backend::Collectives* open_nccl(const Devices& devices, backend::Network& network, int first_id,
+                                int count);
 
 Method cublaslt_method();
 

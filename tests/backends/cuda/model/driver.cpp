@@ -128,6 +128,8 @@ void enqueue(CUstream_st& stream, std::function<void()> work) {
   if (state.random() % 16 == 0) drain(state.streams[state.random() % state.streams.size()]);
 }
 
+void finish(CUstream_st& stream) { drain(stream); }
+
 void order(CUstream_st& stream, CUstream_st& waiter) {
   enqueue(waiter, [&stream, position = stream.started + stream.waiting.size()] {
     drain(stream, position);

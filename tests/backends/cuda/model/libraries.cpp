@@ -1,13 +1,19 @@
 // cuBLASLt and NCCL on the model's streams, as their manuals describe them.
 #include <cublasLt.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <complex>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "base/dtypes.hpp"
+#include "base/text.hpp"
 #include "streams.hpp"
 
 namespace {
@@ -234,6 +240,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t library, cublasLtMatmulDesc_t han
 
 struct ncclComm {
   int rank, device;
+  /// Between processes: the folder where each message is a file, and how many have gone each way.
+  std::string folder = {};
+  std::map<std::pair<int, int>, int> sent = {};
 };
 
 namespace {
@@ -243,14 +252,40 @@ struct Transfer {
   void* data;
   size_t bytes;
   CUstream_st* stream;
+  std::string file = {};
 };
 
 thread_local std::vector<Transfer> sends, receives;
 
-ncclResult_t post(std::vector<Transfer>& list, ncclComm_t communicator, const Transfer& transfer) {
+ncclResult_t post(std::vector<Transfer>& list, ncclComm_t communicator, Transfer transfer) {
   if (transfer.stream->device != communicator->device) return ncclInvalidUsage;
+  if (!communicator->folder.empty()) {
+    const int number = communicator->sent[{transfer.sender, transfer.receiver}]++;
+    transfer.file = meshmul::concat(communicator->folder, '/', transfer.sender, '-',
+                                    transfer.receiver, '-', number);
+  }
   list.push_back(transfer);
   return ncclSuccess;
+}
+
+/// At once, since another process may be waiting.
+void pass_between_processes() {
+  for (const Transfer& send : std::exchange(sends, {})) {
+    model::finish(*send.stream);
+    if (model::check_range(send.stream->device, send.data, send.bytes))
+      std::ofstream(send.file + ".new")
+          .write(static_cast<char*>(send.data), static_cast<std::streamsize>(send.bytes));
+    std::filesystem::rename(send.file + ".new", send.file);
+  }
+  for (const Transfer& receive : std::exchange(receives, {})) {
+    model::finish(*receive.stream);
+    while (!std::filesystem::exists(receive.file)) std::this_thread::yield();
+    if (model::check_range(receive.stream->device, receive.data,
+                           std::filesystem::file_size(receive.file)))
+      std::ifstream(receive.file)
+          .read(static_cast<char*>(receive.data), static_cast<std::streamsize>(receive.bytes));
+    std::filesystem::remove(receive.file);
+  }
 }
 
 }  // namespace
@@ -260,6 +295,17 @@ ncclResult_t ncclGroupStart() { return ncclSuccess; }
 
 ncclResult_t ncclCommInitAll(ncclComm_t* communicators, int count, const int* devices) {
   for (int rank = 0; rank < count; ++rank) communicators[rank] = new ncclComm{rank, devices[rank]};
+  return ncclSuccess;
+}
+
+/// The name is that of the working folder.
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  return getcwd(id->internal, sizeof id->internal) != nullptr ? ncclSuccess : ncclSystemError;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int count, ncclUniqueId id, int rank) {
+  if (rank >= count || model::current_device() < 0) return ncclInvalidUsage;
+  *communicator = new ncclComm{rank, model::current_device(), id.internal};
   return ncclSuccess;
 }
 
@@ -278,6 +324,9 @@ ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t /*type*/, int peer,
 ncclResult_t ncclGroupEnd() {
   const auto held = model::lock();
   model::count(__func__);
+  if ((!sends.empty() && !sends[0].file.empty()) ||
+      (!receives.empty() && !receives[0].file.empty()))
+    pass_between_processes();
   for (const Transfer& send : std::exchange(sends, {})) {
     const auto receive = std::find_if(receives.begin(), receives.end(), [&](const Transfer& other) {
       return other.sender == send.sender && other.receiver == send.receiver;

@@ -25,6 +25,7 @@ int current_device();
 /// Null, 1 and 2 mean the current device's default stream.
 CUstream_st& stream_at(CUstream handle);
 void enqueue(CUstream_st& stream, std::function<void()> work);
+void finish(CUstream_st& stream);
 /// Makes `waiter`'s later work wait for `stream`'s earlier work.
 void order(CUstream_st& stream, CUstream_st& waiter);
 
