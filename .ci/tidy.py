@@ -27,6 +27,8 @@ def main() -> int:
         flags = ["-p", str(build)]
         if str(file) not in compiled:
             flags = ["--", "-std=c++20", f"-I{ROOT}/include", f"-I{ROOT}/src"]
+            if file.parent.name == "glue" or file.name == "check_layouts.cpp":
+                return True  # it needs a package's headers
             if file.name.startswith("neon"):
                 flags += ["--target=aarch64-linux-gnu", "-march=armv8.2-a+dotprod"]
             elif file.parent.name == "kernels":

@@ -11,6 +11,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from importlib import import_module
 from typing import Any
@@ -49,6 +50,13 @@ def ours(size: int, is_split: bool) -> tuple[Any, ...]:
 
 
 def psgemm(size: int, grid: str, block: int) -> tuple[Any, ...]:
+    # ScaLAPACK multiplies 32 of K at a time, unless an installation replaces this function.
+    with tempfile.TemporaryDirectory() as folder:
+        compile_c = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", f"{folder}/depth.so"]
+        subprocess.run(
+            compile_c, input=f"int pilaenv_(void) {{ return {block}; }}".encode(), check=True
+        )
+        ctypes.CDLL(f"{folder}/depth.so", ctypes.RTLD_GLOBAL)
     library = ctypes.CDLL("libscalapack-openmpi.so.2.2")
     context, places = ctypes.c_int(), [ctypes.c_int() for _ in range(4)]
     library.Cblacs_get(0, 0, ctypes.byref(context))
@@ -79,6 +87,10 @@ def run_rank(name: str, size: int) -> None:
     call, rows, columns = (
         psgemm(size, words[1], int(words[2])) if is_rival else ours(size, world.size > 1)
     )
+    if is_rival and world.rank == 0:
+        blas = ctypes.CDLL(None).openblas_get_config  # which shows that it is the preloaded one
+        blas.restype = ctypes.c_char_p
+        print(f"{name}, on {blas().decode()}", file=sys.stderr)
     seconds = []
     for _ in range(1 + CALLS):
         result = None

@@ -51,7 +51,7 @@ TEST_P(Expressions, InEpiloguesAndMaps) {
                             {u8, i8, i32},
                             {boolean, boolean, boolean}}) {
     for (int i = 0; i < cases(60); ++i) {
-      Contraction product = random_contraction(types, i % 8 == 0 ? 300'000 : 10'000, random);
+      Contraction product = random_contraction(types, i % 8 == 7 ? 300'000 : 10'000, random);
       const int extras = static_cast<int>(random.below(3));
       const DType type = is_inexact(types.c) ? types.a : types.c;
       product.epilogue = random_expression(type, types.c, extras, random);

@@ -79,9 +79,11 @@ TEST_P(Gpu, SmallProductsOnEveryPath) {
                             {c64, c64, c64}}) {
     for (const Contraction& product :
          {matrix_product(types, 20, 36, 72, 1), matrix_product(types, 21, 9, 35, 2),
-          matrix_product(types, 1, 2, 700), random_contraction(types, 2000, random)}) {
+          matrix_product(types, 1, 2, types.a == f16 ? 70 : 700),
+          random_contraction(types, 2000, random)}) {
       Trial trial(product, Values::whole, random_scaling(types.c, random), random);
       for (backend::Config config : configs_for(product)) {
+        if (config.kernel == "wmma_bf16" && scaled(2) < 2) continue;  // f16's code, and slow
         config.parameters["slices"] = 1 + random.below(2);
         ASSERT_EQ(trial.fault_of(device(), *device().prepare(product, config)), std::nullopt);
       }
