@@ -1,4 +1,4 @@
-"""The bytes that the partitioner would move for one large product. It compiles, and runs nothing."""
+"""The bytes that the partitioner would move for one large product. Nothing is run."""
 
 import re
 

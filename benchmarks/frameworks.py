@@ -6,6 +6,7 @@ GPT-2 is downloaded from Hugging Face. A row whose outputs disagree is a failure
 import argparse
 import contextlib
 import copy
+import functools
 import statistics
 import sys
 import time
@@ -81,8 +82,8 @@ def gpt2(dtypes: list[str]) -> Iterator[Program]:
             tokens = torch.randint(50257, (batch, new_tokens))
             runs[f"{new_tokens} tokens, batch {batch}"] = lambda model, x=tokens: generate(model, x)
         for name, run in runs.items():
-            calls = (lambda run=run, model=model: run(model) for model in (stock, packed))
-            yield Program(f"GPT-2 {dtype}, {name}", *calls, dtype, drop_in.installed)  # type: ignore[call-arg]
+            before, after = (functools.partial(run, model) for model in (stock, packed))
+            yield Program(f"GPT-2 {dtype}, {name}", before, after, dtype, drop_in.installed)
 
 
 SHAPES = [(4, 4, 4), (32, 32, 32), (64, 64, 64), (256, 256, 256), (1024, 1024, 1024)]

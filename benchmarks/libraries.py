@@ -1,5 +1,6 @@
 """How each library runs a case. Where it has several ways, the race times its fastest."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,11 +83,43 @@ def jax_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
         yield lambda: plain(x, turned).block_until_ready()
 
 
+def tblis_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
+    import pytblis
+
+    if case.dtype == "float32":
+        result = np.empty([case.extents[label] for label in case.spec.split("->")[1]], "f4")
+
+        def call() -> Any:
+            pytblis.contract(case.spec, a, b, out=result)
+            return result
+
+        yield call
+
+
+def libxsmm_calls(case: Case, a: Any, b: Any) -> Iterator[Call]:
+    """Through libxsmm.cpp. Like TBLIS, it is given its result's memory."""
+    if case.spec == MATMULS[1] and case.dtype == "float32":
+        multiply = ctypes.CDLL("libxsmm_rival.so").multiply_batch
+        sizes = [case.extents[label] for label in "bmnk"]
+        arrays = [aligned(a), aligned(b), aligned(np.empty(sizes[:3], "f4"))]
+        addresses = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
+        yield lambda: (multiply(*sizes, *addresses), arrays[2])[1]
+
+
+def aligned(array: Any) -> Any:
+    memory = np.empty(array.nbytes + 64, "u1")
+    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64)
+    copy[...] = array
+    return copy
+
+
 LIBRARIES: dict[str, Callable[[Case, Any, Any], Iterator[Call]]] = {
     "meshmul": meshmul_calls,
     "numpy": numpy_calls,
     "torch": torch_calls,
     "jax": jax_calls,
+    "pytblis": tblis_calls,
+    "libxsmm": libxsmm_calls,
 }
 
 

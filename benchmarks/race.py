@@ -1,4 +1,4 @@
-"""Races meshmul against NumPy, PyTorch and JAX, with every result checked.
+"""Races meshmul against NumPy, PyTorch, JAX or other peers, with every result checked.
 
 Each library has a process of its own, which is stopped while another is timed.
 """
@@ -11,7 +11,7 @@ import signal
 import statistics
 import sys
 import time
-from importlib import import_module
+from importlib import import_module, metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -32,8 +32,14 @@ def seconds_of(call: Call) -> float:
     return elapsed / calls
 
 
+def version_of(name: str) -> str:
+    if name == "libxsmm":
+        return ""
+    return str(getattr(import_module(name), "__version__", None) or metadata.version(name))
+
+
 def serve(name: str, pipe: Connection) -> None:
-    pipe.send(import_module(name).__version__)
+    pipe.send(version_of(name))
     calls: list[Call] = []
     while True:
         case = pipe.recv()
@@ -93,7 +99,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", help=f"{', '.join(SUITES)}, or a CSV file of einsums")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument(
+        "--peers", nargs="+", choices=list(LIBRARIES)[1:], default=["numpy", "torch", "jax"]
+    )
     arguments = parser.parse_args()
+    names = ["meshmul", *arguments.peers]
     for suite in arguments.suites:
         if suite not in SUITES and not Path(suite).is_file():
             parser.error(f"{suite} is neither a suite nor a file")
@@ -104,16 +114,16 @@ def main() -> int:
             "OPENBLAS_L2_SIZE",
         ):
             del os.environ[variable]
-    for prefix in ("OMP", "MKL", "OPENBLAS"):
+    for prefix in ("OMP", "MKL", "OPENBLAS", "TBLIS"):
         os.environ[f"{prefix}_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
     random.seed(42)
     runners: list[Runner] = []
     try:
-        for name in LIBRARIES:
+        for name in names:
             runners.append(Runner(name))
         print(", ".join(f"{runner.name} {runner.version}" for runner in runners))
         for suite in arguments.suites:
-            print_row(f"{Path(suite).stem}, GFLOP/s", [*LIBRARIES, "ratio"])
+            print_row(f"{Path(suite).stem}, GFLOP/s", [*names, "ratio"])
             cases = SUITES[suite]() if suite in SUITES else contractions(Path(suite))
             outcomes = [race(runners, case, arguments.rounds) for case in cases]
             ratios = [ratio for ratio in outcomes if ratio is not None]

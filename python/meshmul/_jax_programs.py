@@ -38,7 +38,7 @@ mlir.register_lowering(_program_p, _lower)
 
 def _run(function: Callable[..., Any], leaves: Any) -> list[Any]:
     """`function` takes arrays, and returns a list of them."""
-    results = []
+    results: list[Any] = []
 
     def noting_results(*values: Any) -> Any:
         returned = function(*values)
@@ -86,7 +86,6 @@ def to_jax(f: Callable[..., Any]) -> Callable[..., Any]:
     shardings of `f` are left out, and every argument is an array.
     """
 
-    @jax.jit
     @functools.wraps(f, updated=())
     def converted(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = _flatten((args, kwargs))
@@ -101,4 +100,4 @@ def to_jax(f: Callable[..., Any]) -> Callable[..., Any]:
         results = _with_gradients(flat)(*leaves)
         return _unflatten(returned[0], results)
 
-    return converted  # type: ignore[no-any-return]
+    return jax.jit(converted)  # type: ignore[no-any-return]

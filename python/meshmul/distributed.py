@@ -20,8 +20,8 @@ __all__ = [
 def initialize(communicator: Any = None, *, platform: str | None = None) -> None:
     """Joins the other ranks, after which `meshmul.devices()` lists the devices of them all.
 
-    `communicator` is one of mpi4py's, by default that of all the ranks. MPI is started, and ended at
-    exit, unless the program has started it. An uncaught exception on any rank ends the job.
+    `communicator` is one of mpi4py's, by default that of all the ranks. MPI is started, and ended
+    at exit, unless the program has started it. An uncaught exception on any rank ends the job.
     """
     if communicator is not None and not (hasattr(communicator, "py2f") and communicator):
         raise TypeError(f"expected an mpi4py communicator that is not null, not {communicator!r}")

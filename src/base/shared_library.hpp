@@ -26,8 +26,10 @@ class SharedLibrary {
 #define MESHMUL_QUOTE(name) #name
 
 /// A member with the type and name of a function from a header, found in the member `library`.
-#define MESHMUL_IMPORT(name)                                    \
-  decltype(&::name) name = reinterpret_cast<decltype(&::name)>( \
-      library.address_of(MESHMUL_SYMBOL(name)))  // NOLINT(*-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define MESHMUL_IMPORT(name) \
+  decltype(&::name) name =   \
+      reinterpret_cast<decltype(&::name)>(library.address_of(MESHMUL_SYMBOL(name)))
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace meshmul

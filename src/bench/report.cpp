@@ -149,6 +149,8 @@ std::string Report::to_text() const {
           });
   bool is_above_peak = false;
   text += "\nTFLOPS, and share of the peak\n" + tables.table(all, [&](const Row& row) {
+    if (is_cpu && row.problem.precision == Precision::fast && row.kind != "reference")
+      return concat(significant(row.flops_per_second() / 1e12), " effective");
     // Tensor cores are not held to the peak of f32.
     const bool is_apart = !is_cpu && (row.problem.precision == Precision::tf32 ||
                                       row.problem.precision == Precision::emulated);

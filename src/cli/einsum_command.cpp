@@ -56,7 +56,7 @@ void add_einsum(CLI::App& app) {
   command.add_option("--dtype", arguments->dtype,
                      "The result's type (default: the operands' promotion)");
   command.add_option("--precision", arguments->precision,
-                     "default, high, highest, tf32 or emulated");
+                     "default, high, highest, fast, reproducible, tf32 or emulated");
   add_device_options(command);
   command.callback([arguments] { run_einsum(*arguments); });
 }

@@ -33,7 +33,8 @@ void ProblemOptions::add_to(CLI::App& command, std::vector<std::string> default_
   command.add_option("--dtype", dtypes_, "The operands' types (default: f32)")->delimiter(',');
   command.add_option("--result-dtype", result_dtype_,
                      "The result's type (default: the accumulator's)");
-  command.add_option("--precision", precision_, "default, high, highest, tf32 or emulated");
+  command.add_option("--precision", precision_,
+                     "default, high, highest, fast, reproducible, tf32 or emulated");
   command.add_option("--batch", defaults_.batch, "Products in each call")->check(positive());
   command.add_flag("--trans-a", defaults_.trans_a, "Store A as K by M");
   command.add_flag("--trans-b", defaults_.trans_b, "Store B as N by K");

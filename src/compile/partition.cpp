@@ -191,7 +191,8 @@ class Partitioner {
     constexpr int64_t min_width = 512;
     constexpr int64_t max_panels = 32;
     constexpr double min_device_bytes = 256 << 10;
-    if (node.kind != Kind::product || node.shape.dtype == DType::boolean || mesh.size() == 1)
+    if (node.kind != Kind::product || node.shape.dtype == DType::boolean || mesh.size() == 1 ||
+        node.options.precision == Precision::reproducible)
       return nullptr;
     const Equation& equation = node.equation;
     graph::Panels panels = {{sharding_for(mesh, choice.assignment, equation.inputs[0]),
@@ -299,7 +300,8 @@ class Partitioner {
       const int64_t parts = parts_of(mesh, assignment[label]);
       const bool has_empty_part = ceil_div(extent, parts) * (parts - 1) >= extent;
       if (!contains(equation.output, label) &&
-          (node.kind == Kind::map || (node.kind == Kind::max && has_empty_part)))
+          (node.kind == Kind::map || node.options.precision == Precision::reproducible ||
+           (node.kind == Kind::max && has_empty_part)))
         return false;
       for (const Dims& labels : equation.inputs) {
         if (std::count(labels.begin(), labels.end(), label) > 1) return false;

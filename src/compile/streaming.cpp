@@ -1,5 +1,7 @@
 // A product whose operands arrive one panel of K at a time. The next panel travels while this one
 // is multiplied, and no device holds more than two.
+#include <utility>
+
 #include "base/text.hpp"
 #include "compile/passes.hpp"
 #include "compile/resharding.hpp"
@@ -27,7 +29,7 @@ class Streamer {
     const int64_t count = ceil_div(whole_region(0, 0).size[axis_in(0)], panels_.width);
     std::array<Resharder::Moves, 2> next = start_panel(0);
     for (int64_t panel = 0; panel < count; ++panel) {
-      std::array<Resharder::Moves, 2> current = std::move(next);
+      std::array<Resharder::Moves, 2> current = std::exchange(next, {});
       for (Resharder::Moves& moves : current) plan_.append(std::move(moves.finish));
       if (panel + 1 < count) next = start_panel(panel + 1);
       for (int position = 0; position < mesh_.size(); ++position)

@@ -6,7 +6,8 @@
 
 namespace meshmul {
 
-constexpr std::array precision_names = {"default", "high", "highest", "tf32", "emulated"};
+constexpr std::array precision_names = {"default",  "high", "highest",     "tf32",
+                                        "emulated", "fast", "reproducible"};
 
 int64_t extent_of(const IndexGroup& group) {
   int64_t extent = 1;

@@ -29,6 +29,9 @@ int64_t extent_of(const IndexGroup& group);
 /// The group walked as one index, its first member moving fastest.
 Index flatten(const IndexGroup& group);
 
+/// The group with its last member moving fastest, whatever the strides.
+inline IndexGroup in_fixed_order(const IndexGroup& group) { return {group.rbegin(), group.rend()}; }
+
 /// c[batch, m, n] = sum over k of a[batch, m, k] * b[batch, k, n], where each of the four is any
 /// number of indices. No two points of c share an address, and c overlaps neither a nor b.
 struct Contraction {
@@ -48,6 +51,8 @@ struct Contraction {
   DType accumulator() const;
   /// The relative error that the precision allows in each term, beside the errors of summing.
   double term_roundoff() const;
+  /// Whether K is summed in the order of `in_fixed_order`, and in runs that no shape changes.
+  bool has_fixed_order() const { return precision == Precision::reproducible; }
   /// Real operations: two for each multiply-add, and eight for each complex one.
   double flops() const;
 

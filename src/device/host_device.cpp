@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "base/text.hpp"
 #include "meshmul/error.hpp"
@@ -77,6 +78,21 @@ class MappingCache {
     return mapping;
   }
 
+  Mapping take_vast(size_t bytes) {
+    Mapping kept = exchange_vast({});
+    if (kept.capacity >= bytes) return kept;
+    if (kept.base != nullptr) munmap(kept.base, kept.length);
+    return take(bytes);
+  }
+
+  void give_vast(const Mapping& mapping) {
+    if (mapping.capacity <= max_cached_bytes ||
+        madvise(mapping.data, mapping.capacity, MADV_FREE) != 0)
+      return give(mapping);
+    const Mapping older = exchange_vast(mapping);
+    if (older.base != nullptr) munmap(older.base, older.length);
+  }
+
   void give(const Mapping& mapping) {
     if (mapping.capacity > max_cached_bytes) {
       munmap(mapping.base, mapping.length);
@@ -99,6 +115,11 @@ class MappingCache {
     pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
   }
 
+  Mapping exchange_vast(const Mapping& mapping) {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(vast_, mapping);
+  }
+
   Mapping remove(size_t position) {
     const Mapping mapping = idle_[position];
     idle_.erase(idle_.begin() + static_cast<std::ptrdiff_t>(position));
@@ -114,18 +135,26 @@ class MappingCache {
   std::mutex mutex_;
   std::vector<Mapping> idle_;  // oldest first
   size_t idle_bytes_ = 0;
+  Mapping vast_;
 };
 
 class MappedBuffer final : public Buffer {
  public:
-  explicit MappedBuffer(size_t bytes) : mapping_(MappingCache::instance().take(bytes)) {}
+  MappedBuffer(size_t bytes, bool is_vast)
+      : mapping_(is_vast ? MappingCache::instance().take_vast(bytes)
+                         : MappingCache::instance().take(bytes)),
+        is_vast_(is_vast) {}
   MappedBuffer(const MappedBuffer&) = delete;
   MappedBuffer& operator=(const MappedBuffer&) = delete;
-  ~MappedBuffer() override { MappingCache::instance().give(mapping_); }
+  ~MappedBuffer() override {
+    is_vast_ ? MappingCache::instance().give_vast(mapping_)
+             : MappingCache::instance().give(mapping_);
+  }
   void* data() const override { return mapping_.data; }
 
  private:
   Mapping mapping_;
+  bool is_vast_;
 };
 
 // Aligns by hand, since aligned_alloc costs several times a malloc.
@@ -163,7 +192,12 @@ class HostEvent final : public Event {
 std::shared_ptr<Buffer> allocate_host(size_t bytes) {
   if (bytes < min_mapped_bytes) return std::make_shared<HeapBuffer>(bytes);
   if (bytes > SIZE_MAX / 2) fail_to_allocate(bytes);
-  return std::make_shared<MappedBuffer>(bytes);
+  return std::make_shared<MappedBuffer>(bytes, false);
+}
+
+std::shared_ptr<Buffer> allocate_vast_scratch(size_t bytes) {
+  return bytes <= max_cached_bytes ? allocate_host(bytes)
+                                   : std::make_shared<MappedBuffer>(bytes, true);
 }
 
 void HostDevice::upload(void* to, const void* host, size_t bytes) {

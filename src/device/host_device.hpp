@@ -11,6 +11,10 @@ namespace meshmul::backend {
 /// pages can cost more than the product that fills them.
 std::shared_ptr<Buffer> allocate_host(size_t bytes);
 
+/// The same, for working memory that would overflow that cache. One such buffer is kept between
+/// calls, in pages that the system may take back whenever it needs them.
+std::shared_ptr<Buffer> allocate_vast_scratch(size_t bytes);
+
 /// A device whose addresses are host addresses, and whose launches finish before they return.
 class HostDevice : public Device {
  public:

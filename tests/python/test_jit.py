@@ -279,3 +279,12 @@ def test_streaming_bounds_memory():
     plan = mm.jit(mm.matmul, out_shardings=split).lower(operand, operand).compile().explain()
     panel_bytes = 4 * 4096 * 512
     assert int(plan.split()[-4]) <= 4 * 6 * panel_bytes
+
+
+def test_reproducible_bits_survive_sharding():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(40, 3000)).astype("f4"), rng.normal(size=(3000, 90)).astype("f4")
+    whole = mm.matmul(mm.device_put(a), mm.device_put(b), precision="reproducible")
+    split = mm.NamedSharding(mm.make_mesh((2, 3), ("x", "y")), mm.PartitionSpec("x", "y"))
+    sharded = mm.matmul(*mm.device_put((a, b), split), precision="reproducible")
+    np.testing.assert_array_equal(sharded, whole)

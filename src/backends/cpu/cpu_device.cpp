@@ -8,24 +8,9 @@
 #include "backends/cpu/mapping.hpp"
 #include "backends/cpu/pool.hpp"
 #include "backends/cpu/reducing.hpp"
+#include "backends/cpu/strassen.hpp"
 
 namespace meshmul::cpu {
-
-namespace {
-
-const KernelInfo& kernel_for_large_product(const KernelSets& sets, DType lhs, DType rhs,
-                                           DType result) {
-  constexpr int64_t side = 1536;
-  const Contraction large = {.m = {{side, side, 0, side}},
-                             .n = {{side, 0, 1, 1}},
-                             .k = {{side, 1, side, 0}},
-                             .a_type = lhs,
-                             .b_type = rhs,
-                             .c_type = result};
-  return *best_schedule(large, sets).schedule.kernel;
-}
-
-}  // namespace
 
 backend::Description CpuDevice::describe() const {
   // The revision changes when a config's parameters come to mean something else.
@@ -35,15 +20,19 @@ backend::Description CpuDevice::describe() const {
 
 std::vector<backend::Config> CpuDevice::candidates(const Contraction& contraction) const {
   if (contraction.flops() == 0) return {prepare_product(sets_, contraction, nullptr)->config()};
-  return candidate_configs(contraction, sets_);
+  std::vector<backend::Config> configs = candidate_configs(contraction, sets_);
+  if (const auto fast = strassen_config(sets_, contraction)) configs.insert(configs.begin(), *fast);
+  return configs;
 }
 
 std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Contraction& contraction) {
+  if (const auto fast = strassen_config(sets_, contraction)) return prepare(contraction, *fast);
   return prepare_product(sets_, contraction, nullptr);
 }
 
 std::unique_ptr<backend::Kernel> CpuDevice::prepare(const Contraction& contraction,
                                                     const backend::Config& config) {
+  if (config.kernel == strassen_name) return prepare_strassen(sets_, contraction, config);
   return prepare_product(sets_, contraction, &config);
 }
 

@@ -283,9 +283,10 @@ class Product final : public backend::Kernel {
     const Scaling& scaling = operands.scaling;
     if (scaling.alpha == 0.0) return scale_c(p, prepared_.c_format, arguments);
 
-    // The real kernels cannot apply a complex factor.
-    const bool staged =
-        s.stage_c || s.slices > 1 || scaling.alpha.imag() != 0 || scaling.beta.imag() != 0;
+    // The real kernels cannot apply a complex factor, and they round a real one in each block of K.
+    const bool staged = s.stage_c || s.slices > 1 || scaling.alpha.imag() != 0 ||
+                        scaling.beta.imag() != 0 ||
+                        (p.has_fixed_order && (scaling.alpha != 1.0 || scaling.beta != 0.0));
     if (whole_ && !staged) {
       BlockArgs args = *whole_;
       args.a = operands.a;

@@ -40,6 +40,7 @@ void detect_processor(Hardware& found) {
   found.slow_bf16_dot = has_bits(seven.edx, {22}) || has_bits(seven.edx, {23});
 
   found.costly_prefetch = cpuid(0).ebx == signature_INTEL_ebx;
+  found.has_spare_adders = cpuid(0).ebx == signature_AMD_ebx;
 
   const Leaf brand[] = {cpuid(0x80000002), cpuid(0x80000003), cpuid(0x80000004), {}};
   found.name = reinterpret_cast<const char*>(brand);

@@ -14,6 +14,8 @@ struct Hardware {
   bool slow_bf16_dot = false;
   /// On Intel's cores, prefetches occupy the few buffers through which the first level is filled.
   bool costly_prefetch = false;
+  /// AMD's cores have vector adders beside their multiply-add units.
+  bool has_spare_adders = false;
   /// Bytes of cache: one hardware thread's share of the first two levels, and all of the third.
   int64_t l1 = 32 << 10, l2 = 512 << 10, l3 = 8 << 20;
 };

@@ -8,9 +8,6 @@ namespace {
 constexpr int64_t line_bytes = 64;
 constexpr int64_t converted_depth = 32;  // whole squares in every format
 
-/// An odd number of cache lines, so that rows spread over all the sets.
-int64_t padded_row(int64_t bytes) { return (ceil_div(bytes, line_bytes) | 1) * line_bytes; }
-
 int64_t depth_in_words(int64_t k, const Problem& p, const KernelInfo& kernel) {
   return kernel.interleave == 1 ? k * p.parts() : ceil_div(k, kernel.interleave);
 }

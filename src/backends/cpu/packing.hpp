@@ -7,6 +7,9 @@
 
 namespace meshmul::cpu {
 
+/// An odd number of cache lines, so that rows spread over all the sets.
+inline int64_t padded_row(int64_t bytes) { return (ceil_div(bytes, 64) | 1) * 64; }
+
 /// How one operand becomes the kernel's words. Fixed when the kernel is prepared.
 struct PackFormat {
   int element_size = 0;  ///< after conversion

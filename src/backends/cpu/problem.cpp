@@ -79,8 +79,9 @@ Problem make_problem(const Contraction& contraction, bool swap) {
   const Index m = a_exceeds_c ? ordered_and_flat(rows, a, c, a) : ordered_and_flat(rows, c, a, c);
   // Vectors run along n, and can be stored only along C's lines.
   const Index n = ordered_and_flat(columns, c, b, b_exceeds_c ? b : c);
-  const Index k = a_exceeds_b ? ordered_and_flat(contraction.k, a, b, a)
-                              : ordered_and_flat(contraction.k, b, a, b);
+  const Index k = contraction.has_fixed_order() ? flatten(in_fixed_order(contraction.k))
+                  : a_exceeds_b                 ? ordered_and_flat(contraction.k, a, b, a)
+                                                : ordered_and_flat(contraction.k, b, a, b);
 
   const auto matrices = [&](Member array, const Index& row, const Index& column) {
     const bool is_a = array == &Index::a;
@@ -96,6 +97,8 @@ Problem make_problem(const Contraction& contraction, bool swap) {
       batch.extent,        m.extent,          n.extent,          k.extent,
       matrices(a, m, k),   matrices(b, k, n), matrices(c, m, n), contraction.accumulator(),
       contraction.epilogue};
+  // Integers are exact in any order.
+  problem.has_fixed_order = contraction.has_fixed_order() && is_inexact(problem.accumulator);
   for (const DType type : contraction.epilogue.extra_types) {
     const auto map = [&, i = problem.extras.size()](const Index& index) {
       return i < index.extras.size() ? index.extras[i].scaled(itemsize(type)) : IndexMap();

@@ -28,6 +28,7 @@ struct Problem {
   DType accumulator;
   Expression epilogue = {};
   std::vector<Matrices> extras = {};
+  bool has_fixed_order = false;
 
   /// Real numbers in one accumulator. Complex products run on the real kernels, with twice the
   /// depth and twice the columns.

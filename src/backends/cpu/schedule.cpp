@@ -18,6 +18,10 @@ struct Wishes {
   int64_t block_m = 0, block_n = 0, block_k = 0, slices = 0;
 };
 
+/// Of the accumulators' type, in each run of a sum whose order is fixed. Results depend on it, so
+/// it never changes.
+constexpr int64_t fixed_run_bytes = 2048;
+
 double real(int64_t value) { return static_cast<double>(value); }
 
 /// A product of sizes. Broadcast extents may be vast, so it stops at a value beyond every cache.
@@ -258,6 +262,14 @@ void estimate(Schedule& s, const Problem& p) {
 std::optional<Schedule> make_schedule(const KernelInfo& kernel, const Problem& p, bool swap,
                                       const Contraction& contraction, Wishes wishes) {
   if (!accepts_types(kernel, p, contraction.precision)) return std::nullopt;
+  if (p.has_fixed_order) {
+    // These kernels all add one term at a time. A complex product's terms come in another order
+    // when swapped.
+    if (kernel.form != Form::outer || kernel.interleave > 1 || (swap && p.parts() == 2))
+      return std::nullopt;
+    wishes.block_k = fixed_run_bytes / itemsize(p.accumulator);
+    wishes.slices = 1;
+  }
   const bool b_in_place = can_read_b(kernel, p);
   if (!b_in_place && !can_pack_b(kernel)) return std::nullopt;
   Schedule s = {.kernel = &kernel, .swap = swap};
@@ -299,6 +311,18 @@ ScheduledProblem best_schedule(const Contraction& contraction, const KernelSets&
     }
   }
   return {std::move(problems[best.swap ? 1 : 0]), best};
+}
+
+const KernelInfo& kernel_for_large_product(const KernelSets& sets, DType lhs, DType rhs,
+                                           DType result) {
+  constexpr int64_t side = 1536;
+  const Contraction large = {.m = {{side, side, 0, side}},
+                             .n = {{side, 0, 1, 1}},
+                             .k = {{side, 1, side, 0}},
+                             .a_type = lhs,
+                             .b_type = rhs,
+                             .c_type = result};
+  return *best_schedule(large, sets).schedule.kernel;
 }
 
 std::vector<backend::Config> candidate_configs(const Contraction& contraction,

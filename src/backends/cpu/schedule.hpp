@@ -43,6 +43,9 @@ bool flips_a(const Problem& problem, const KernelInfo& kernel);
 /// The schedule with the lowest estimate.
 ScheduledProblem best_schedule(const Contraction& contraction, const KernelSets& sets);
 
+const KernelInfo& kernel_for_large_product(const KernelSets& sets, DType lhs, DType rhs,
+                                           DType result);
+
 /// Every kernel that applies, both ways round, with and without packing; the lowest estimate first.
 std::vector<backend::Config> candidate_configs(const Contraction& contraction,
                                                const KernelSets& sets);

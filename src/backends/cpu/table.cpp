@@ -67,4 +67,13 @@ const Packer& find_packer(const KernelSets& sets, int element_size, int interlea
       concat("no packer makes words of ", interleave, " elements of ", element_size, " bytes"));
 }
 
+const Summer& find_summer(const KernelSets& sets, DType type) {
+  for (const KernelSet* set : sets) {
+    for (const Summer& summer : items(set->summers)) {
+      if (summer.type == type) return summer;
+    }
+  }
+  throw Error(concat("no kernel sums lines of ", type));
+}
+
 }  // namespace meshmul::cpu

@@ -28,5 +28,7 @@ KernelSets usable_sets(Features features, std::string_view isa = {});
 const KernelSets& active_sets();
 
 const Packer& find_packer(const KernelSets& sets, int element_size, int interleave);
+/// For f32 or f64.
+const Summer& find_summer(const KernelSets& sets, DType type);
 
 }  // namespace meshmul::cpu

@@ -114,8 +114,7 @@ void CudaDevice::hold_back() {
 }
 
 void CudaDevice::Streams::precede(std::uintptr_t other) const {
-  device.stream().precede(reinterpret_cast<CUstream>(other),
-                          device.stream());  // NOLINT(*-int-to-ptr)
+  device.stream().precede(reinterpret_cast<CUstream>(other), device.stream());
 }
 
 GroupLauncher CudaDevice::general_kernel(General kernel, DType sum_type) {

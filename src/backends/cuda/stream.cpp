@@ -102,7 +102,7 @@ class Stream::Buffer final : public backend::Buffer {
     driver.cuCtxPopCurrent(&popped);
   }
 
-  void* data() const override { return reinterpret_cast<void*>(address_); }  // NOLINT(*-int-to-ptr)
+  void* data() const override { return reinterpret_cast<void*>(address_); }
 
  private:
   const Stream& stream_;

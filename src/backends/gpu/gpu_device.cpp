@@ -21,6 +21,7 @@ CacheEntry record_of(const backend::Device& device, const std::string& kernel) {
 std::vector<Parameters> proposals_of(const Method& method, const GpuDevice& device,
                                      const Contraction& contraction) {
   if (contraction.flops() == 0 || !method.runs_on(device)) return {};
+  if (contraction.has_fixed_order() && method.description.name != tiled_name) return {};
   return method.propose(device, find_stages(contraction, method.needs, 1).product);
 }
 

@@ -139,13 +139,16 @@ Matrices c_of(const Problem& problem) {
 Stages find_stages(const Contraction& contraction, const Needs& needs, int64_t slices) {
   Stages stages;
   Contraction product = contraction;
-  stages.swaps_operands = nearest(product.m, &Index::c) < nearest(product.n, &Index::c);
+  // A complex product's terms come in another order when swapped.
+  stages.swaps_operands = nearest(product.m, &Index::c) < nearest(product.n, &Index::c) &&
+                          !(product.has_fixed_order() && is_complex(product.accumulator()));
   if (stages.swaps_operands) swap_operands(product);
   const bool a_is_larger = extent_of(product.m) >= extent_of(product.n);
   product.batch = sorted_by(product.batch, &Index::c);
   product.m = ordered(product.m, &Index::c, &Index::a);
   product.n = ordered(product.n, &Index::c, &Index::b);
-  product.k = sorted_by(product.k, a_is_larger ? &Index::a : &Index::b);
+  product.k = product.has_fixed_order() ? in_fixed_order(product.k)
+                                        : sorted_by(product.k, a_is_larger ? &Index::a : &Index::b);
 
   for (const bool is_a : {true, false}) {
     const Matrices operand = (is_a ? a_of : b_of)(flattened(product));

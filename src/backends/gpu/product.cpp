@@ -88,7 +88,7 @@ class Product final : public backend::Kernel {
 
 std::unique_ptr<backend::Kernel> prepare_product(GpuDevice& device, const Contraction& contraction,
                                                  const Method& method, backend::Config config) {
-  constexpr int64_t max_slices = 4096;
+  const int64_t max_slices = contraction.has_fixed_order() ? 1 : 4096;
   const int64_t slices =
       config.parameters.contains("slices") ? settle(config.parameters, "slices", 1, max_slices) : 1;
   return std::make_unique<Product>(device, find_stages(contraction, method.needs, slices), method,

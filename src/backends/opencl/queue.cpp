@@ -72,9 +72,7 @@ class Queue::Buffer final : public backend::Buffer {
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() override { queue_.give_back(allocation_); }
-  void* data() const override {
-    return reinterpret_cast<void*>(allocation_.address);
-  }  // NOLINT(*-int-to-ptr)
+  void* data() const override { return reinterpret_cast<void*>(allocation_.address); }
 
  private:
   Queue& queue_;
@@ -144,8 +142,9 @@ Queue::Place Queue::locate(const void* address) {
   if (address == nullptr) return {nullptr, 0};
   const auto number = reinterpret_cast<std::uintptr_t>(address);
   const std::scoped_lock lock(memory_mutex_);
-  auto found = in_use_.upper_bound(number);
-  if (found == in_use_.begin() || number - (--found)->first > found->second.bytes)
+  const auto after = in_use_.upper_bound(number);
+  const auto found = after == in_use_.begin() ? in_use_.end() : std::prev(after);
+  if (found == in_use_.end() || number - found->first > found->second.bytes)
     throw Error(concat("the address ", address, " is not on ", device_.name));
   return {found->second.memory, number - found->first};
 }
@@ -194,7 +193,7 @@ void Queue::launch(cl_kernel kernel, const gpu::Arguments& arguments, int64_t gr
   for (cl_uint i = 0; i <= gpu::max_arrays; ++i) {
     gpu::Address& address = i == 0 ? offsets.table : offsets.arrays[i - 1];
     const Place place = locate(address);
-    address = reinterpret_cast<gpu::Address>(place.offset);  // NOLINT(*-int-to-ptr)
+    address = reinterpret_cast<gpu::Address>(place.offset);
     MESHMUL_OPENCL(clSetKernelArg, kernel, 1 + i, sizeof(cl_mem),
                    place.memory != nullptr ? static_cast<const void*>(&place.memory) : nullptr);
   }

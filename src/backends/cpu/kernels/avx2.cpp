@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/outer.hpp"
 #include "backends/cpu/kernels/pack.hpp"
 #include "backends/cpu/kernels/pointwise.hpp"
+#include "backends/cpu/kernels/summing.hpp"
 
 namespace meshmul::cpu {
 namespace {
@@ -178,6 +179,7 @@ extern constinit const KernelSet avx2_set = {.isa = "avx2",
                                              .kernels = kernels,
                                              .packers = packers,
                                              .converters = converters,
-                                             .pointwise = Math<Avx2<float>>::all};
+                                             .pointwise = Math<Avx2<float>>::all,
+                                             .summers = summers<Avx2>};
 
 }  // namespace meshmul::cpu

@@ -38,6 +38,10 @@ struct Avx2 : Simd<T, 32> {
     if ((bytes & 4) != 0) write(to + (bytes & 24), rest[0]);
   }
 
+  MESHMUL_INLINE static void stream(byte* to, Vec value) {
+    _mm256_stream_ps(reinterpret_cast<float*>(to), __m256(value));
+  }
+
   MESHMUL_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) {
     if constexpr (std::is_same_v<T, float>) {
       return _mm256_fmadd_ps(a, b, sum);

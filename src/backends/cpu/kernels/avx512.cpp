@@ -4,6 +4,7 @@
 #include "backends/cpu/kernels/dot.hpp"
 #include "backends/cpu/kernels/outer.hpp"
 #include "backends/cpu/kernels/pointwise.hpp"
+#include "backends/cpu/kernels/summing.hpp"
 
 namespace meshmul::cpu {
 namespace {
@@ -38,12 +39,24 @@ constexpr KernelInfo kernels[] = {
     outer_kernel<Integers<std::uint64_t, DType::i64>, 4, 2>("i64_4x16_avx512"),
 };
 
+constexpr KernelInfo paired_kernels[] = {
+    outer_kernel<PairedOp<Avx512<float>, DType::f32>, 7, 3>("f32_paired7x48_avx512"),
+    outer_kernel<PairedOp<Avx512<double>, DType::f64>, 7, 3>("f64_paired7x24_avx512"),
+};
+
+constexpr KernelSet paired_set = {.isa = "avx512",
+                                  .features = feature::avx2 | feature::avx512,
+                                  .has_run_on_hardware = true,
+                                  .kernels = paired_kernels};
+
 }  // namespace
 
 extern constinit const KernelSet avx512_set = {.isa = "avx512",
                                                .features = feature::avx2 | feature::avx512,
                                                .has_run_on_hardware = true,
                                                .kernels = kernels,
-                                               .pointwise = Math<Avx512<float>>::all};
+                                               .pointwise = Math<Avx512<float>>::all,
+                                               .summers = summers<Avx512>,
+                                               .paired = &paired_set};
 
 }  // namespace meshmul::cpu

@@ -25,6 +25,10 @@ struct Avx512 : Simd<T, 64> {
     _mm512_mask_storeu_ps(to, first(count), __m512(value));
   }
 
+  MESHMUL_INLINE static void stream(byte* to, Vec value) {
+    _mm512_stream_ps(reinterpret_cast<float*>(to), __m512(value));
+  }
+
   MESHMUL_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) {
     if constexpr (std::is_same_v<T, float>) {
       return _mm512_fmadd_ps(a, b, sum);

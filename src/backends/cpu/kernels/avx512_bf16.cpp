@@ -18,7 +18,7 @@ constexpr KernelInfo kernels[] = {outer_kernel<Bf16, 6, 4>("bf16_6x64_avx512bf16
 extern constinit const KernelSet avx512_bf16_set = {
     .isa = "avx512",
     .features = feature::avx2 | feature::avx512 | feature::avx512_bf16,
-    .has_run_on_hardware = false,
+    .has_run_on_hardware = true,
     .kernels = kernels};
 
 }  // namespace meshmul::cpu

@@ -25,7 +25,7 @@ constexpr KernelInfo kernels[] = {
 
 extern constinit const KernelSet avx_vnni_set = {.isa = "avxvnni",
                                                  .features = feature::avx2 | feature::avx_vnni,
-                                                 .has_run_on_hardware = false,
+                                                 .has_run_on_hardware = true,
                                                  .kernels = kernels};
 
 }  // namespace meshmul::cpu

@@ -134,6 +134,28 @@ struct Pointwise {
   PointwiseFunction run;
 };
 
+struct SumTerm {
+  int line;
+  float sign;
+};
+
+/// result = the signed sum of some lines, of which line i is at source + i * line_stride. All are
+/// aligned to 64 bytes, and as long as a multiple of that.
+struct SumArgs {
+  byte* result;
+  const byte* source;
+  int64_t line_stride;
+  const SumTerm* terms;
+  int count;
+  int64_t bytes;
+  bool bypasses_cache;  ///< then a fence must come before another thread reads the result
+};
+
+struct Summer {
+  DType type;
+  void (*run)(const SumArgs&);
+};
+
 /// A constant array. Files for one instruction set must not instantiate std::span.
 template <class T>
 struct List {
@@ -154,6 +176,9 @@ struct KernelSet {
   List<Packer> packers = {};
   List<Converter> converters = {};
   List<Pointwise> pointwise = {};
+  List<Summer> summers = {};
+  /// Kernels for Winograd's inner product: see `PairedOp`. They are no part of the table.
+  const KernelSet* paired = nullptr;
 };
 
 }  // namespace meshmul::cpu

@@ -14,7 +14,7 @@ class Outer {
   static constexpr int width = Vectors * S::lanes;
   static constexpr int packed_step = width * Op::word;
   static constexpr int row_panels = (S::bytes == 64 ? 16 : 8) / Vectors;
-  static constexpr bool can_copy = Op::interleave == 1;
+  static constexpr bool can_copy = Op::interleave == 1 && !Op::pairs;
   using OnCopy =
       Outer<std::conditional_t<std::is_void_v<typename Op::OnCopy>, Op, typename Op::OnCopy>, Rows,
             Vectors>;
@@ -127,7 +127,7 @@ class Outer {
       sweep.columns += panels * sweep.columns_next;
       if (args.start != nullptr) sweep.start += panels * packed_step;
     };
-    if (args.rows == 1 && args.c_columns == nullptr && !reads_copy) {
+    if (!Op::pairs && args.rows == 1 && args.c_columns == nullptr && !reads_copy) {
       for (; sweep.count >= row_panels; sweep.count -= row_panels, skip(row_panels))
         multiply_row(args, sweep);
     }

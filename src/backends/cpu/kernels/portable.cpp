@@ -3,6 +3,7 @@
 #include "backends/cpu/kernels/outer.hpp"
 #include "backends/cpu/kernels/pack.hpp"
 #include "backends/cpu/kernels/pointwise.hpp"
+#include "backends/cpu/kernels/summing.hpp"
 
 namespace meshmul::cpu {
 namespace {
@@ -11,6 +12,9 @@ template <class T, DType Type>
 struct Portable : PlainOp<Simd<T, 16>, Type> {
   static constexpr int instructions = std::is_integral_v<T> ? sizeof(T) : 2;
 };
+
+template <class T>
+using Plain = Simd<T, 16>;
 
 using F32 = Portable<float, DType::f32>;
 using F64 = Portable<double, DType::f64>;
@@ -74,6 +78,7 @@ extern constinit const KernelSet portable_set = {.isa = "portable",
                                                  .has_run_on_hardware = true,
                                                  .kernels = kernels,
                                                  .packers = packers,
-                                                 .pointwise = Math<Simd<float, 16>>::all};
+                                                 .pointwise = Math<Simd<float, 16>>::all,
+                                                 .summers = summers<Plain>};
 
 }  // namespace meshmul::cpu

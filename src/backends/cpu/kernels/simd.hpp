@@ -80,6 +80,8 @@ struct Simd {
       if (i < count) write<T>(to + i * sizeof(T), value[i]);
     }
   }
+  /// An aligned store of what will not be read soon.
+  MESHMUL_INLINE static void stream(byte* to, Vec value) { write(to, value); }
   MESHMUL_INLINE static Vec splat(T value) { return value - Vec{}; }
   MESHMUL_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
 
@@ -114,6 +116,7 @@ struct PlainOp {
   static constexpr DType a_type = Type, b_type = Type, c_type = Type;
   static constexpr int interleave = 1;
   static constexpr int instructions = 1;
+  static constexpr bool pairs = false;
   static constexpr int word = sizeof(typename S::Scalar);
   static constexpr int b_word = word;
   using OnCopy = void;  ///< the operation that reads B once it has been copied, if that is another
@@ -142,6 +145,13 @@ struct WideningOp : PlainOp<S, DType::f32> {
   MESHMUL_INLINE static Vec load_b(const byte* from, typename S::Mask /*mask*/, int count) {
     return S::template widen<BType>(read_first<std::uint16_t, S::bytes / 2>(from, count));
   }
+};
+
+/// Takes the first two of every four steps at once, as (a0 + b1) (a1 + b0), which moves work from
+/// the multipliers to the adders. The caller subtracts the a0 a1 and b0 b1 that this also adds.
+template <class S, DType Type>
+struct PairedOp : PlainOp<S, Type> {
+  static constexpr bool pairs = true;
 };
 
 /// Words of several narrow elements. The deriving type supplies `multiply_add`.

@@ -148,14 +148,15 @@ class Tile {
     }
   }
 
-  template <int J = 0>
+  template <int Register = Rows * Vectors, int J = 0>
   MESHMUL_INLINE static void load_columns(Vec (&columns)[Vectors], const byte* b, byte* copy,
                                           typename S::Mask mask, int last_lanes) {
     const byte* from = b + J * b_vector_bytes;
-    columns[J] = in_register<Rows * Vectors + J>(is_partial(J) ? Op::load_b(from, mask, last_lanes)
-                                                               : Op::load_b(from));
+    columns[J] = in_register<Register + J>(is_partial(J) ? Op::load_b(from, mask, last_lanes)
+                                                         : Op::load_b(from));
     if (Kind == TileKind::copying) write(copy + J * S::bytes, columns[J]);
-    if constexpr (J + 1 < Vectors) load_columns<J + 1>(columns, b, copy, mask, last_lanes);
+    if constexpr (J + 1 < Vectors)
+      load_columns<Register, J + 1>(columns, b, copy, mask, last_lanes);
   }
 
   template <int I = 0, int J = 0>
@@ -168,6 +169,25 @@ class Tile {
       add_products<I, J + 1>(sums, a, a_at, columns, word);
     } else if constexpr (I + 1 < Rows) {
       add_products<I + 1, 0>(sums, a, a_at, columns, word);
+    }
+  }
+
+  /// Two steps of a `PairedOp`.
+  template <int I = 0, int J = 0>
+  MESHMUL_INLINE static void add_pairs(Sums& sums, const byte* const* a, int64_t a_at,
+                                       const Vec (&first)[Vectors], const Vec (&second)[Vectors],
+                                       Vec word, Vec next) {
+    constexpr int spare = (Rows + 2) * Vectors;
+    if constexpr (J == 0) {
+      word = in_register<spare>(S::splat(read<typename S::Scalar>(a[I] + a_at)));
+      next = in_register<spare + 1>(S::splat(read<typename S::Scalar>(a[I] + a_at + Op::word)));
+    }
+    sums[I][J] = in_register<I * Vectors + J>(
+        Op::multiply_add(word + second[J], next + first[J], sums[I][J]));
+    if constexpr (J + 1 < Vectors) {
+      add_pairs<I, J + 1>(sums, a, a_at, first, second, word, next);
+    } else if constexpr (I + 1 < Rows) {
+      add_pairs<I + 1, 0>(sums, a, a_at, first, second, word, next);
     }
   }
 
@@ -196,10 +216,23 @@ class Tile {
       if (at.has_hints) fetch(a, at, (at.lines_per_step * Count + 15) / 16);
       MESHMUL_UNROLL
       for (int k = 0; k < Count; ++k) {
+        constexpr bool pairs = Op::pairs && Count > 1;
+        if (pairs && k % 4 == 1) continue;
         Vec columns[Vectors];
         load_columns(columns, at.b + k * BStep,
                      Kind == TileKind::copying ? at.copy + k * Vectors * S::bytes : nullptr, mask,
                      last_lanes);
+        if constexpr (pairs) {
+          if (k % 4 == 0) {
+            Vec second[Vectors];
+            if (BStep == 0) conceal(at.b += b_step);
+            load_columns<(Rows + 1) * Vectors>(second, at.b + (k + 1) * BStep, nullptr, mask,
+                                               last_lanes);
+            add_pairs(sums, a, at.a_at + k * AStep, columns, second, Vec{}, Vec{});
+            if (BStep == 0) conceal(at.b += b_step);
+            continue;
+          }
+        }
         add_products(sums, a, at.a_at + k * AStep, columns, Vec{});
         // Left alone, the compiler keeps a pointer for each row and step, and runs out of
         // registers.

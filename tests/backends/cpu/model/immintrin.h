@@ -106,3 +106,4 @@ inline __m512 bf16_dot(__m512 sums, __m512bh a, __m512bh b) {
 #define _mm512_dpbusd_epi32 model::integer_dot<std::uint8_t, std::int8_t>
 #define _mm256_dpbusd_avx_epi32 model::integer_dot<std::uint8_t, std::int8_t>
 #define _mm512_dpbf16_ps model::bf16_dot
+#define _mm512_stream_ps(to, vector) model::masked_store(to, 0xffff, vector)

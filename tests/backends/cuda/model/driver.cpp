@@ -77,9 +77,7 @@ void drain(CUstream_st& stream, size_t position = SIZE_MAX) {
 }
 
 CUresult status() { return state.failure.empty() ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED; }
-char* pointer(CUdeviceptr address) {
-  return reinterpret_cast<char*>(address);
-}  // NOLINT(*-int-to-ptr)
+char* pointer(CUdeviceptr address) { return reinterpret_cast<char*>(address); }
 
 /// Runs the body of a call that needs a context: that of its stream, if it has one.
 template <class Body>
@@ -138,8 +136,10 @@ void order(CUstream_st& stream, CUstream_st& waiter) {
 
 bool check_range(int device, const void* address, size_t bytes) {
   const char* start = static_cast<const char*>(address);
-  auto found = state.allocations.upper_bound(start);
-  if (found != state.allocations.begin() && (--found)->second.device == device &&
+  const auto after = state.allocations.upper_bound(start);
+  const auto found =
+      after == state.allocations.begin() ? state.allocations.end() : std::prev(after);
+  if (found != state.allocations.end() && found->second.device == device &&
       start + bytes <= found->first + found->second.bytes)
     return true;
   state.failure = "an address is not in the device's live memory";

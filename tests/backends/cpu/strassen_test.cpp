@@ -1,0 +1,98 @@
+#include <cmath>
+
+#include "backends/cpu/cpu_device.hpp"
+#include "backends/reference/reference_device.hpp"
+#include "base/dtypes.hpp"
+#include "support/devices.hpp"
+
+namespace meshmul::test {
+namespace {
+
+using enum DType;
+
+Contraction fast_product(DType type, int64_t m, int64_t n, int64_t k, int transposes = 0,
+                         int64_t batch = 1) {
+  Contraction product = matrix_product({type, type, type}, m, n, k, transposes, batch);
+  product.precision = Precision::fast;
+  return product;
+}
+
+TEST(Strassen, IsExactOnWholeNumbers) {
+  Random random(1);
+  cpu::CpuDevice device;
+  for (int i = 0; i < scaled(32); ++i) {
+    const auto size = [&] { return 1 + random.below(random.below(2) == 0 ? 200 : 20); };
+    const DType type = i / 8 % 2 == 0 ? f32 : f64;
+    Trial trial(fast_product(type, size(), size(), size(), i % 8, 1 + i % 2), Values::whole,
+                random_scaling(type, random), random);
+    ASSERT_EQ(
+        trial.fault_of(device, *device.prepare(trial.contraction, {"strassen",
+                                                                   {{"side", 16 << random.below(3)},
+                                                                    {"levels", 1 + random.below(2)},
+                                                                    {"pairs", random.below(2)}}})),
+        std::nullopt);
+  }
+}
+
+TEST(Strassen, SmallRowsAndColumnsKeepTheirAccuracy) {
+  constexpr int64_t size = 192;
+  Random random(2);
+  cpu::CpuDevice device;
+  for (const int transposes : {0, 3}) {
+    const Contraction product = fast_product(f32, size, size, size, transposes);
+    Trial trial(product, Values::real, {}, random);
+    const auto factor = [](int64_t line) {
+      return line == 5 ? 0 : std::pow(10.0, static_cast<double>(line * 7 % 11 - 5));
+    };
+    for (const int64_t at : trial.a.offsets()) {
+      trial.a.set(at, trial.a.at(at) * factor(transposes == 0 ? at / size : at % size));
+      trial.b.set(at, trial.b.at(at) * factor(transposes == 0 ? at % size : at / size));
+    }
+    const auto result = trial.run(device, *device.prepare(product, {"strassen", {}}));
+    EXPECT_NE(result, trial.run(device, *device.prepare(product)));
+    Contraction wide = product;
+    wide.c_type = f64;
+    std::vector<double> exact(size * size);
+    reference::ReferenceDevice().prepare(wide)->launch(
+        {trial.a.data(), trial.b.data(), exact.data()});
+    for (int64_t line = 0; line < 2 * size; ++line) {
+      double errors = 0;
+      double squares = 0;
+      for (int64_t i = 0; i < size; ++i) {
+        const int64_t at = line < size ? line * size + i : i * size + line - size;
+        errors += std::pow(reinterpret_cast<const float*>(result.data())[at] - exact[at], 2);
+        squares += exact[at] * exact[at];
+      }
+      ASSERT_LE(std::sqrt(errors), 2e-5 * std::sqrt(squares)) << "line " << line;
+    }
+  }
+}
+
+TEST(Strassen, LeavesExtremeValuesToTheOrdinaryPath) {
+  Random random(3);
+  cpu::CpuDevice device;
+  for (const double value : {double{NAN}, double{-INFINITY}, 1e37}) {
+    for (const int64_t at : {7, 69}) {
+      for (const auto operand : {&Trial::a, &Trial::b}) {
+        Trial trial(fast_product(f32, 70, 70, 70), Values::real, {}, random);
+        (trial.*operand).set(at, value);
+        EXPECT_EQ(trial.run(device, *device.prepare(trial.contraction, {"strassen", {}})),
+                  trial.run(device, *device.prepare(trial.contraction)));
+      }
+    }
+  }
+}
+
+TEST(Strassen, IsUsedOnlyWhenAskedForAndWorthIt) {
+  const cpu::CpuDevice device;
+  const auto is_among = [&](const Contraction& product) {
+    return std::ranges::count(device.candidates(product), "strassen", &backend::Config::kernel) > 0;
+  };
+  EXPECT_TRUE(is_among(fast_product(f32, 6000, 6000, 6000)));
+  EXPECT_FALSE(is_among(matrix_product({f32, f32, f32}, 6000, 6000, 6000)));
+  EXPECT_FALSE(is_among(fast_product(c64, 6000, 6000, 6000)));
+  EXPECT_NE(device.candidates(fast_product(f32, 6000, 6000, 100))[0].kernel, "strassen");
+}
+
+}  // namespace
+}  // namespace meshmul::test
