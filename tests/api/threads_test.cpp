@@ -71,7 +71,7 @@ TEST(Threads, ACallerWithASmallStack) {
 
 TEST(Threads, ProductsNestInsideThePool) {
   const ThreadCount threads(3);
-  cpu::TaskQueue queue(8);
+  cpu::TaskQueue queue(8, 3);
   std::atomic<int> right = 0;
   cpu::run_together(3, 1e9, [&] {
     while (const auto task = queue.next())

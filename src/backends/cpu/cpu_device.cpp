@@ -83,7 +83,7 @@ double measure_peak(const KernelSets& sets, DType type, int threads, double seco
   double peak = 0;
   const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
   do {
-    TaskQueue queue(tasks);
+    TaskQueue queue(tasks, threads);
     const auto start = Clock::now();
     run_together(threads, flops, [&] {
       while (queue.next()) kernel.spin(steps);

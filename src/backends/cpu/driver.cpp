@@ -313,12 +313,10 @@ class Product final : public backend::Kernel {
       Worker worker(prepared_, staged, own);
       for (int64_t task = 0; task < tasks.count(); ++task) worker.run(operands, tasks[task]);
     } else {
-      TaskQueue queue(tasks.count());
-      share_work(static_cast<int>(std::min<int64_t>(threads, tasks.count())), s.cycles,
-                 scratch_bytes, [&](Carver& own) {
-                   Worker worker(prepared_, staged, own);
-                   while (const auto task = queue.next()) worker.run(operands, tasks[*task]);
-                 });
+      share_work(tasks.count(), s.cycles, scratch_bytes, [&](Carver& own, TaskQueue& queue) {
+        Worker worker(prepared_, staged, own);
+        while (const auto task = queue.next()) worker.run(operands, tasks[*task]);
+      });
     }
     if (s.slices > 1) add_slices(operands, tasks[tasks.count() - 1].slice + 1, carver);
   }

@@ -61,10 +61,9 @@ class MapKernel final : public backend::Kernel {
     if (width_ == 0 || height_ == 0) return;
     const int64_t across = ceil_div(width_, task_elements);
     const int64_t rows = ceil_div(task_elements, width_);
-    TaskQueue queue(across * ceil_div(height_, rows));
     const double cycles = 0.5 * static_cast<double>(width_ * height_ * formula_.steps.size());
-    share_work(width_ * height_ > task_elements ? threads_for(cycles) : 1, cycles, scratch_bytes_,
-               [&](Carver& carver) {
+    share_work(across * ceil_div(height_, rows), cycles, scratch_bytes_,
+               [&](Carver& carver, TaskQueue& queue) {
                  Worker worker(*this, carver);
                  while (const auto task = queue.next()) {
                    const Range some_rows = Range{0, height_}.piece(*task / across * rows, rows);

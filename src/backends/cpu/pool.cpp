@@ -61,6 +61,7 @@ struct Job {
 };
 
 thread_local BorrowedThreads* borrowed = nullptr;
+thread_local int seat = 0;  // among the threads that share a job
 
 class Pool {
  public:
@@ -123,6 +124,7 @@ class Pool {
 
   [[noreturn]] void serve(int rank) {
     pthread_setname_np(pthread_self(), "meshmul");
+    seat = rank + 1;
     std::uint64_t last_job = 0;
     std::uint64_t state = 0;
     const auto invited = [&] {
@@ -185,6 +187,23 @@ Pool* pool() {
 
 }  // namespace
 
+TaskQueue::TaskQueue(int64_t count, int threads)
+    : run_count_(std::min<int>(threads, std::size(runs_))) {
+  for (int i = 0; i < run_count_; ++i)
+    runs_[i] = {count * i / run_count_, count * (i + 1) / run_count_};
+}
+
+std::optional<int64_t> TaskQueue::next() {
+  for (int i = 0, home = seat; i < run_count_; ++i) {
+    Run& run = runs_[(home + i) % run_count_];
+    const std::atomic_ref next(run.next);
+    if (next.load(std::memory_order_relaxed) >= run.end) continue;
+    if (const int64_t task = next.fetch_add(1, std::memory_order_relaxed); task < run.end)
+      return task;
+  }
+  return std::nullopt;
+}
+
 bool worth_sharing(double cycles) { return cycles >= 2 * min_cycles_per_thread; }
 
 int threads_for(double cycles) {
@@ -196,11 +215,14 @@ int threads_for(double cycles) {
 void run_together(int threads, double cycles, void (*body)(const void*), const void* context) {
   if (threads > 1 && borrowed != nullptr) {
     const Job job = {body, context, float_mode()};
-    return borrowed->run(threads, [&job] {
+    std::atomic<int> arrivals = 0;
+    return borrowed->run(threads, [&] {
+      const int own_seat = std::exchange(seat, arrivals++);
       const std::uint64_t own_mode = float_mode();
       if (own_mode != job.float_mode) set_float_mode(job.float_mode);
       job.body(job.context);
       if (own_mode != job.float_mode) set_float_mode(own_mode);
+      seat = own_seat;
     });
   }
   Pool* shared = threads > 1 ? pool() : nullptr;

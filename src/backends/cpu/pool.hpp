@@ -9,18 +9,23 @@
 namespace meshmul::cpu {
 
 /// Hands out the numbers from 0 to count - 1, each once.
+///
+/// Each thread starts on a run of its own, and then helps with the next ones. So threads work far
+/// apart, where their prefetchers do not steal each other's lines; and a repeated call finds its
+/// data in the same caches.
 class TaskQueue {
  public:
-  explicit TaskQueue(int64_t count) : count_(count) {}
+  TaskQueue(int64_t count, int threads);
 
-  std::optional<int64_t> next() {
-    const int64_t task = next_.fetch_add(1, std::memory_order_relaxed);
-    return task < count_ ? std::optional(task) : std::nullopt;
-  }
+  std::optional<int64_t> next();
 
  private:
-  alignas(64) std::atomic<int64_t> next_ = 0;
-  int64_t count_;
+  struct alignas(64) Run {
+    int64_t next, end;
+  };
+
+  int run_count_;
+  Run runs_[64];  // those in use are initialised
 };
 
 /// Whether work of about this many cycles could ever use a second thread.

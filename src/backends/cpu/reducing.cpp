@@ -59,33 +59,35 @@ class MaxKernel final : public backend::Kernel {
     const auto partial = second_ ? backend::allocate_host(slices * results_ * size_) : nullptr;
     const auto* a = static_cast<const byte*>(arguments.a);
     auto* c = static_cast<byte*>(partial ? partial->data() : arguments.c);
-    TaskQueue queue(slices * ceil_div(results_, group_));
     const double cycles = 0.3 * static_cast<double>(results_ * terms_);
-    share_work(threads_for(cycles), cycles, max_line * 128, [&](Carver& carver) {
-      AxisTable from(lines_are_results_ ? kept_ : reduced_, size_, max_line, carver);
-      AxisTable to(c_, size_, max_line, carver);
-      byte* best = carver.take(max_line * working_size_);
-      byte* line = carver.take(max_line * working_size_);
-      byte* row = carver.take(max_line * working_size_);
-      while (const auto task = queue.next()) {
-        const Range results = Range{0, results_}.piece(*task / slices * group_, group_);
-        const Range terms = Range{0, terms_}.piece(*task % slices * slice_, slice_);
-        if (lines_are_results_) {
-          const Window window = from.window(results);
-          for (int64_t k = terms.begin; k < terms.end; ++k)
-            include(best, k == terms.begin, line, a + reduced_(k), window);
-        } else {
-          for (int64_t i = results.begin; i < results.end; ++i) {
-            for (int64_t k = terms.begin; k < terms.end; k += max_line)
-              include(row, k == terms.begin, line, a + kept_(i),
-                      from.window(terms.piece(k, max_line)));
-            fold(best + (i - results.begin) * working_size_, row, std::min(terms.size(), max_line));
-          }
-        }
-        const Window target = to.window(results);
-        store_.scatter(c + *task % slices * results_ * size_ + target.origin, target.axis, best);
-      }
-    });
+    share_work(slices * ceil_div(results_, group_), cycles, max_line * 128,
+               [&](Carver& carver, TaskQueue& queue) {
+                 AxisTable from(lines_are_results_ ? kept_ : reduced_, size_, max_line, carver);
+                 AxisTable to(c_, size_, max_line, carver);
+                 byte* best = carver.take(max_line * working_size_);
+                 byte* line = carver.take(max_line * working_size_);
+                 byte* row = carver.take(max_line * working_size_);
+                 while (const auto task = queue.next()) {
+                   const Range results = Range{0, results_}.piece(*task / slices * group_, group_);
+                   const Range terms = Range{0, terms_}.piece(*task % slices * slice_, slice_);
+                   if (lines_are_results_) {
+                     const Window window = from.window(results);
+                     for (int64_t k = terms.begin; k < terms.end; ++k)
+                       include(best, k == terms.begin, line, a + reduced_(k), window);
+                   } else {
+                     for (int64_t i = results.begin; i < results.end; ++i) {
+                       for (int64_t k = terms.begin; k < terms.end; k += max_line)
+                         include(row, k == terms.begin, line, a + kept_(i),
+                                 from.window(terms.piece(k, max_line)));
+                       fold(best + (i - results.begin) * working_size_, row,
+                            std::min(terms.size(), max_line));
+                     }
+                   }
+                   const Window target = to.window(results);
+                   store_.scatter(c + *task % slices * results_ * size_ + target.origin,
+                                  target.axis, best);
+                 }
+               });
     if (second_) second_->launch({.a = c, .c = arguments.c});
   }
 

@@ -1,6 +1,8 @@
 // Each thread's working memory, and the offset tables that live in it.
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cpu/kernels/kernel.hpp"
 #include "backends/cpu/pool.hpp"
 #include "layout/index_map.hpp"
@@ -29,11 +31,14 @@ class Carver {
   size_t used_ = 0;
 };
 
-/// `run_together`, giving each thread's `body` a Carver of `scratch_bytes`. Throws MemoryError
-/// before it starts; a worker that cannot have its memory leaves the tasks to the others.
+/// Runs `body(carver, queue)` on as many threads as `cycles` are worth, each with `scratch_bytes`
+/// of its own. Throws MemoryError before it starts; a worker that cannot have its memory leaves the
+/// tasks to the others.
 template <class Body>
-void share_work(int threads, double cycles, size_t scratch_bytes, const Body& body) {
+void share_work(int64_t tasks, double cycles, size_t scratch_bytes, const Body& body) {
   thread_scratch(scratch_bytes);
+  const auto threads = static_cast<int>(std::clamp<int64_t>(tasks, 1, threads_for(cycles)));
+  TaskQueue queue(tasks, threads);
   run_together(threads, cycles, [&] {
     Carver carver;
     try {
@@ -41,7 +46,7 @@ void share_work(int threads, double cycles, size_t scratch_bytes, const Body& bo
     } catch (const std::exception&) {
       return;
     }
-    body(carver);
+    body(carver, queue);
   });
 }
 

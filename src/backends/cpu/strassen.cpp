@@ -248,37 +248,37 @@ class Strassen final : public backend::Kernel {
     Carver sizer;
     const Lines sized(*this, sizer);
     const auto cycles = static_cast<double>(c_product_ * count_products(levels_));
-    TaskQueue queue(ceil_div(m_, task_rows));
-    share_work(threads_for(cycles), cycles, sizer.used(), [&](Carver& carver) {
-      Lines lines(*this, carver);
-      lines.storer.aim(static_cast<byte*>(arguments.c), arguments.extras, batch);
-      for (int64_t part = 0; part < parts_; ++part) {
-        const Range columns = n.in(part, 0, n_);
-        const auto own = std::span(norms.columns).subspan(columns.begin, columns.size());
-        byte* to = lines.norms + part * c_row_;
-        if (is_f32) {
-          std::copy(own.begin(), own.end(), reinterpret_cast<float*>(to));
-        } else {
-          std::copy(own.begin(), own.end(), reinterpret_cast<double*>(to));
-        }
-      }
-      for (int64_t block = 0; pairs_ && block < parts_ * parts_; ++block)
-        sum_row(lines.zero_rows + block * c_row_, m_, block);
-      while (const auto task = queue.next()) {
-        for (int64_t i = *task * task_rows; i < std::min((*task + 1) * task_rows, m_); ++i) {
-          for (int64_t block = 0; block < parts_ * parts_; ++block) {
-            const Range row = m.in(block / parts_, i, 1);
-            const Range columns = n.in(block % parts_, 0, n_);
-            if (row.size() == 0 || columns.size() == 0) continue;
-            sum_row(lines.sums, i, block);
-            finish(lines.sums, columns.size(), n_,
-                   pairs_ ? lines.zero_rows + block * c_row_ : nullptr, norms.rows[row.begin],
-                   lines.norms + block % parts_ * c_row_);
-            lines.storer.store(row, columns, lines.sums, arguments.scaling);
+    share_work(
+        ceil_div(m_, task_rows), cycles, sizer.used(), [&](Carver& carver, TaskQueue& queue) {
+          Lines lines(*this, carver);
+          lines.storer.aim(static_cast<byte*>(arguments.c), arguments.extras, batch);
+          for (int64_t part = 0; part < parts_; ++part) {
+            const Range columns = n.in(part, 0, n_);
+            const auto own = std::span(norms.columns).subspan(columns.begin, columns.size());
+            byte* to = lines.norms + part * c_row_;
+            if (is_f32) {
+              std::copy(own.begin(), own.end(), reinterpret_cast<float*>(to));
+            } else {
+              std::copy(own.begin(), own.end(), reinterpret_cast<double*>(to));
+            }
           }
-        }
-      }
-    });
+          for (int64_t block = 0; pairs_ && block < parts_ * parts_; ++block)
+            sum_row(lines.zero_rows + block * c_row_, m_, block);
+          while (const auto task = queue.next()) {
+            for (int64_t i = *task * task_rows; i < std::min((*task + 1) * task_rows, m_); ++i) {
+              for (int64_t block = 0; block < parts_ * parts_; ++block) {
+                const Range row = m.in(block / parts_, i, 1);
+                const Range columns = n.in(block % parts_, 0, n_);
+                if (row.size() == 0 || columns.size() == 0) continue;
+                sum_row(lines.sums, i, block);
+                finish(lines.sums, columns.size(), n_,
+                       pairs_ ? lines.zero_rows + block * c_row_ : nullptr, norms.rows[row.begin],
+                       lines.norms + block % parts_ * c_row_);
+                lines.storer.store(row, columns, lines.sums, arguments.scaling);
+              }
+            }
+          }
+        });
   }
 
   bool swap_;

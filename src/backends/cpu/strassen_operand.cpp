@@ -143,25 +143,25 @@ std::optional<std::vector<double>> StrassenOperand::measure(const byte* data) co
   std::vector<Totals> totals(slices * lines_);
   const double cycles = static_cast<double>(lines_) * static_cast<double>(depth_);
   const auto add = type_ == DType::f32 ? add_panel<float> : add_panel<double>;
-  TaskQueue queue(ceil_div(lines_, strip) * slices);
-  share_work(threads_for(cycles), cycles, Tiles::bytes_for(*this), [&](Carver& carver) {
-    Tiles tiles(*this, carver);
-    while (const auto task = queue.next()) {
-      const int64_t slice = *task % slices;
-      const Range depth =
-          Range{0, depth_}.piece(slice * slice_depth, slices > 1 ? slice_depth : depth_);
-      const Range own = Range{0, lines_}.piece(*task / slices * strip, strip);
-      for (int64_t k = depth.begin; k < depth.end; k += tile_depth_) {
-        for (int64_t first = own.begin; first < own.end; first += tile_lines_) {
-          const Range lines = own.piece(first, tile_lines_);
-          tiles.load(0, data, lines, depth.piece(k, tile_depth_));
-          for (int64_t i = 0; i < lines.size(); i += packed_.width)
-            add(tiles.panel(0, i), tiles.panel_elements(), packed_.width,
-                &totals[slice * lines_ + first + i], lines.size() - i);
-        }
-      }
-    }
-  });
+  share_work(ceil_div(lines_, strip) * slices, cycles, Tiles::bytes_for(*this),
+             [&](Carver& carver, TaskQueue& queue) {
+               Tiles tiles(*this, carver);
+               while (const auto task = queue.next()) {
+                 const int64_t slice = *task % slices;
+                 const Range depth =
+                     Range{0, depth_}.piece(slice * slice_depth, slices > 1 ? slice_depth : depth_);
+                 const Range own = Range{0, lines_}.piece(*task / slices * strip, strip);
+                 for (int64_t k = depth.begin; k < depth.end; k += tile_depth_) {
+                   for (int64_t first = own.begin; first < own.end; first += tile_lines_) {
+                     const Range lines = own.piece(first, tile_lines_);
+                     tiles.load(0, data, lines, depth.piece(k, tile_depth_));
+                     for (int64_t i = 0; i < lines.size(); i += packed_.width)
+                       add(tiles.panel(0, i), tiles.panel_elements(), packed_.width,
+                           &totals[slice * lines_ + first + i], lines.size() - i);
+                   }
+                 }
+               }
+             });
 
   // The product of two norms stays far from the ends of the type's range.
   const double limit = type_ == DType::f32 ? 0x1p100 : 0x1p900;
@@ -213,7 +213,6 @@ void StrassenOperand::pack(const byte* data, const std::vector<double>& norms, P
   const bool runs_along_lines = tile_lines_ > tile_depth_;
   const auto scale = type_ == DType::f32 ? scale_panel<float> : scale_panel<double>;
   const auto cycles = static_cast<double>(packed_.sum * std::ssize(table));
-  TaskQueue queue(runs_along_lines ? along : across);
   const auto pack_tile = [&](Tiles& tiles, int64_t line, int64_t k) {
     for (int64_t block = 0; block < parts_ * parts_; ++block) {
       const Range own = lines.in(block / parts_, line, tile_lines_);
@@ -236,15 +235,17 @@ void StrassenOperand::pack(const byte* data, const std::vector<double>& norms, P
       }
     }
   };
-  share_work(threads_for(cycles), cycles, Tiles::bytes_for(*this), [&](Carver& carver) {
-    Tiles tiles(*this, carver);
-    while (const auto task = queue.next()) {
-      for (int64_t i = 0; i < (runs_along_lines ? across : along); ++i)
-        pack_tile(tiles, (runs_along_lines ? i : *task) * tile_lines_,
-                  (runs_along_lines ? *task : i) * tile_depth_);
-    }
-    std::atomic_thread_fence(std::memory_order_seq_cst);  // for the stores that bypassed the cache
-  });
+  share_work(runs_along_lines ? along : across, cycles, Tiles::bytes_for(*this),
+             [&](Carver& carver, TaskQueue& queue) {
+               Tiles tiles(*this, carver);
+               while (const auto task = queue.next()) {
+                 for (int64_t i = 0; i < (runs_along_lines ? across : along); ++i)
+                   pack_tile(tiles, (runs_along_lines ? i : *task) * tile_lines_,
+                             (runs_along_lines ? *task : i) * tile_depth_);
+               }
+               std::atomic_thread_fence(
+                   std::memory_order_seq_cst);  // for the stores that bypassed the cache
+             });
 }
 
 }  // namespace meshmul::cpu
