@@ -66,6 +66,7 @@ class Worker {
     args.a_next = p_.a.batch.stride();
     args.b_next = p_.b.batch.stride();
     args.c_next = p_.c.batch.stride();
+    args.b_ahead = s_.b_ahead;
     args.fetch_c = s_.fetch_c && (!storer_ || p_.k > s_.block_k);
     for (int64_t batch = task.batch.begin; batch < task.batch.end; batch += args.count) {
       // Products that need no copy go to the kernel together.

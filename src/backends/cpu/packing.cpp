@@ -245,29 +245,42 @@ void PanelSource::correct_flipping(BlockArgs& args) {
 
 void PanelSource::list_lines(BlockArgs& args, const byte* b, Range k, Range n) {
   const Matrices& array = problem_.b;
-  const Window depth = depth_.window(k);
-  const Window columns = columns_.window(n);
-  const bool along_columns = columns.axis.runs[0] >= depth.axis.runs[0];
-  const Axis& along = along_columns ? columns.axis : depth.axis;
-  const Axis& across = along_columns ? depth.axis : columns.axis;
-  const byte* first = b + depth.origin + columns.origin + across.offsets[0];
-
-  // The lines under the first row or column; the others lie at fixed distances from them.
+  const KernelInfo& kernel = *schedule_.kernel;
   int64_t count = 0;
-  for (int64_t i = 0; i < along.count; i += along.runs[i]) {
-    const byte* run = first + along.offsets[i];
+  // A run's first line, if it is shared with the run before, has been fetched with that.
+  const auto add_run = [&](const byte* run, int64_t bytes) {
     const auto misalignment =
         static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(run) % line_bytes);
-    const int64_t bytes = int64_t{along.runs[i]} * array.size();
-    for (int64_t at = 0; at < bytes + misalignment && count < max_lines_; at += line_bytes)
+    const int64_t end = args.has_long_lines ? bytes : bytes + misalignment;
+    for (int64_t at = args.has_long_lines ? line_bytes - 1 : 0; at < end && count < max_lines_;
+         at += args.has_long_lines ? long_line_bytes : line_bytes)
       lines_[count++] = run + at;
+  };
+  if (const int64_t step = int64_t{kernel.panel} * kernel.interleave * array.size();
+      !schedule_.pack_b && array.rows(kernel.interleave) == step) {
+    args.has_long_lines = true;
+    for (int64_t column = n.begin; column < n.end; column += kernel.panel)
+      add_run(b + array.rows(k.begin) + array.columns(column), k.size() / kernel.interleave * step);
+  } else {
+    const Window depth = depth_.window(k);
+    const Window columns = columns_.window(n);
+    const bool along_columns = columns.axis.runs[0] >= depth.axis.runs[0];
+    const Axis& along = along_columns ? columns.axis : depth.axis;
+    const Axis& across = along_columns ? depth.axis : columns.axis;
+    const byte* first = b + depth.origin + columns.origin + across.offsets[0];
+    args.has_long_lines = along.runs[0] * array.size() >= long_line_bytes;
+
+    // The lines under the first row or column; the others lie at fixed distances from them.
+    for (int64_t i = 0; i < along.count; i += along.runs[i])
+      add_run(first + along.offsets[i], int64_t{along.runs[i]} * array.size());
+    const int64_t per_line = count;
+    for (int64_t i = 1; i < across.count && count + per_line <= max_lines_;
+         ++i, count += per_line) {
+      const int64_t distance = across.offsets[i] - across.offsets[0];
+      for (int64_t j = 0; j < per_line; ++j) lines_[count + j] = lines_[j] + distance;
+    }
   }
-  const int64_t per_line = count;
-  for (int64_t i = 1; i < across.count && count + per_line <= max_lines_; ++i, count += per_line) {
-    const int64_t distance = across.offsets[i] - across.offsets[0];
-    for (int64_t j = 0; j < per_line; ++j) lines_[count + j] = lines_[j] + distance;
-  }
-  std::fill_n(lines_ + count, max_prefetch_burst, first);
+  std::fill_n(lines_ + count, max_prefetch_burst, b);
   args.lines = lines_;
   args.line_count = count;
 }

@@ -135,7 +135,8 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
     depth = std::max<int64_t>(cpu.l2 / 4 / word / std::min<int64_t>(p.m, 16), 1024);
     b_bytes = int64_t{1} << 30;
   } else if (!s.pack_b && kernel.interleave == 1 && p.b.columns.is_linear() &&
-             p.k * std::abs(p.b.rows.stride()) > cpu.l1 && p.m <= kernel.rows && p.n > 4 * tile_n) {
+             p.k * std::abs(p.b.rows.stride()) > cpu.l1 &&
+             p.m <= (cpu.costly_prefetch ? kernel.rows : 1) && p.n > 4 * tile_n) {
     // B is used once: read a few of its rows at a time, from end to end.
     depth = p.m > 1 ? 16 : kernel.lanes * word < 64 ? 8 : 32;
     b_bytes = depth * cpu.l2 / 4 / p.m;
@@ -145,7 +146,7 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
     depth = 4096;
     b_bytes = int64_t{1} << 30;
   } else if (!s.pack_b && !p.b.columns.is_linear() && p.m <= 256 &&
-             (p.m > 32 || !is_in_memory(p.b, times(p.k, p.n)))) {
+             (p.m > 32 || !cpu.costly_prefetch || !is_in_memory(p.b, times(p.k, p.n)))) {
     // B lies in panels, each of which is one stream; and all of A's rows stay in cache.
     depth = (cpu.l2 >= 1 << 20 ? 4096 : 2048) / word;
     b_bytes = cpu.l2 / 5;
@@ -153,6 +154,9 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
     // Longer rows leave more of the fetching to the hardware.
     depth = p.m <= 2 * kernel.rows ? 32 : 128;
     b_bytes = depth * 2048;
+  } else if (s.copy_b && !cpu.costly_prefetch && !is_roomy) {
+    // One deep panel at a time, fetched as it is copied.
+    depth = cpu.l2 / 4 / (kernel.columns * word);
   } else if (times(p.n, p.parts(), word, depth) < b_bytes) {
     depth = std::min<int64_t>(b_bytes / word / round_up(p.n * p.parts(), kernel.columns), 4096);
   }
@@ -190,11 +194,17 @@ void choose_prefetches(Schedule& s, const Problem& p) {
   const bool is_reused = s.kernel->form == Form::outer && p.m > s.kernel->rows && b_bytes >= 4096;
   s.fetch_b = has_lines && (s.pack_b || is_reused) && times(p.batch, b_bytes) > cpu.l2;
   s.fetch_c = p.m * p.n * p.c.size() > cpu.l2 / 2;
-  if (!cpu.costly_prefetch) return;
-  if (s.copy_b)
-    s.fetch_b =
-        s.fetch_b &&
-        (p.m > 32 || (p.m > 2 * s.kernel->rows && is_in_memory(p.b, times(p.batch, p.k, p.n))));
+  // Few rows do too little arithmetic to hide the listing, unless B is far away.
+  const bool is_far = is_in_memory(p.b, times(p.batch, p.k, p.n));
+  const bool repays_list = p.m > 32 || (p.m > 2 * s.kernel->rows && is_far);
+  if (!cpu.costly_prefetch) {
+    if (s.copy_b && times(p.batch, b_bytes) > 2 * cpu.l2) s.b_ahead = 16 * p.b.rows.stride();
+    if (p.c.columns.is_linear() && p.m * p.n * p.c.size() < cpu.l3) s.fetch_c = false;
+    if (s.copy_b) s.fetch_b = s.fetch_b && is_far && (p.m > 32 || p.k < 128);
+    if (!s.pack_b && !p.b.columns.is_linear()) s.fetch_b = s.fetch_b && repays_list;
+    return;
+  }
+  if (s.copy_b) s.fetch_b = s.fetch_b && repays_list;
   if (s.block_k < 192) s.fetch_c = s.fetch_c && !p.c.columns.is_linear();
 }
 
@@ -227,9 +237,14 @@ double multiply_cycles(const KernelInfo& kernel, const Problem& p, const Schedul
     const double feeding = times(p.m, p.k, itemsize(kernel.c_type)) > hardware().l1 / 2 ? 2 : 1.3;
     return feeding * strips * tiles * (depth / kernel.lanes + 1) + 6 * real(p.m) * real(columns);
   }
+  // Among tiles that keep the multipliers busy, those with fewer other instructions do better.
+  const auto tile = [&](int64_t width) {
+    const double vectors = real(ceil_div(width, kernel.lanes));
+    return 0.88 * step(vectors) + 0.09 * (rows + vectors) + 0.55;
+  };
   const int64_t rest = columns % kernel.columns;
-  const double tiles = real(columns / kernel.columns) * step(real(kernel.columns / kernel.lanes)) +
-                       (rest > 0 ? step(real(ceil_div(rest, kernel.lanes))) : 0);
+  const double tiles =
+      real(columns / kernel.columns) * tile(kernel.columns) + (rest > 0 ? tile(rest) : 0);
   return strips * tiles * (depth + 4 * real(ceil_div(p.k, s.block_k)));
 }
 

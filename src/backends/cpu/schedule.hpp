@@ -18,6 +18,8 @@ struct Schedule {
   bool copy_b = false;
   /// Whether the kernel fetches the next rows of A, the next block of B, and its own tile of C.
   bool fetch_a = false, fetch_b = false, fetch_c = false;
+  /// Bytes from what it copies of B to what it fetches; or 0.
+  int64_t b_ahead = 0;
   /// Whether sums collect in scratch memory, because the kernel cannot write C itself.
   bool stage_c = false;
   int64_t block_m = 0, block_n = 0, block_k = 0;

@@ -27,6 +27,7 @@ struct I16 : InterleavedOp<Avx512<std::uint32_t>, DType::i16, DType::i16, DType:
 
 constexpr KernelInfo kernels[] = {
     outer_kernel<F32, 6, 4>("f32_6x64_avx512"),
+    outer_kernel<F32, 8, 2>("f32_8x32_avx512"),
     dot_kernel<F32, 4, 4>("f32_dot4x4_avx512"),
     outer_kernel<F32F16, 6, 4>("f32f16_6x64_avx512"),
     dot_kernel<F32F16, 4, 4>("f32f16_dot4x4_avx512"),

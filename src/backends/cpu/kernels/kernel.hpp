@@ -58,15 +58,18 @@ struct BlockArgs {
   int64_t copy_panel;
   bool is_copied;  ///< whether an earlier call has packed them
 
-  /// Hints, which change no result: whether A and C are far from the core, and cache lines to
-  /// fetch for a later call, spread over this one. The list is readable `max_prefetch_burst` past
-  /// its end.
+  /// Hints, which change no result: whether A and C are far from the core; how far ahead to fetch
+  /// a B that is being copied; and cache lines to fetch for a later call, spread over this
+  /// one. The list is readable `max_prefetch_burst` past its end.
   bool fetch_a, fetch_c;
+  int64_t b_ahead;
+  bool has_long_lines;  ///< whether each entry stands for `long_line_bytes`
   const byte* const* lines;
   int64_t line_count;
 };
 
 inline constexpr int max_prefetch_burst = 16;
+inline constexpr int long_line_bytes = 256;
 
 enum class Form : std::uint8_t {
   /// Broadcasts words of A against vectors of B's columns.

@@ -62,8 +62,9 @@ class Tile {
       c[i] = sweep.c + (args.c_rows != nullptr ? args.c_rows[row] : row * args.c_row);
     }
     const int last_lanes = sweep.last_lanes;
-    Cursor first = {0, sweep.b,   sweep.copy,      sweep.lines,         sweep.lines,
-                    0, &no_lines, sweep.has_hints, sweep.lines_per_step};
+    Cursor first = {
+        0,         sweep.b,         sweep.copy,           sweep.lines,  sweep.lines,        0,
+        &no_lines, sweep.has_hints, sweep.lines_per_step, args.b_ahead, args.has_long_lines};
     int64_t c_at = 0;
     const byte* c_lines[Rows * Vectors + 1];
     const int64_t* columns = sweep.columns;
@@ -102,6 +103,8 @@ class Tile {
     const byte* const* c_lines;  // ends with null
     bool has_hints;
     int64_t lines_per_step;
+    int64_t b_ahead;
+    bool has_long_lines;
   };
 
   static constexpr const byte* no_lines = nullptr;
@@ -193,7 +196,14 @@ class Tile {
 
   MESHMUL_INLINE static void fetch(const byte* const* a, Cursor& at, int64_t burst) {
     if (at.lines < at.lines_end) {
-      for (int64_t i = 0; i < burst; ++i) __builtin_prefetch(*at.lines++, 0, 2);
+      for (int64_t i = 0; i < burst; ++i) {
+        const byte* line = *at.lines++;
+        __builtin_prefetch(line, 0, 2);
+        if (!at.has_long_lines) continue;
+        MESHMUL_UNROLL
+        for (int j = line_bytes; j < long_line_bytes; j += line_bytes)
+          __builtin_prefetch(line + j, 0, 2);
+      }
     } else if (*at.c_lines == nullptr && at.next_a == 0) {
       at.has_hints = false;
     }
@@ -218,6 +228,11 @@ class Tile {
       for (int k = 0; k < Count; ++k) {
         constexpr bool pairs = Op::pairs && Count > 1;
         if (pairs && k % 4 == 1) continue;
+        if (Kind == TileKind::copying) {
+          MESHMUL_UNROLL
+          for (int j = 0; j < packed_step; j += line_bytes)
+            __builtin_prefetch(at.b + at.b_ahead + j);
+        }
         Vec columns[Vectors];
         load_columns(columns, at.b + k * BStep,
                      Kind == TileKind::copying ? at.copy + k * Vectors * S::bytes : nullptr, mask,
