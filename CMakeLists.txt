@@ -7,6 +7,8 @@ option(MESHMUL_BUILD_PYTHON "Build the Python extension" OFF)
 option(MESHMUL_BUILD_TESTS "Build the tests" OFF)
 option(MESHMUL_BUILD_FUZZERS "Build the fuzzers with the tests; needs clang" OFF)
 option(MESHMUL_WITH_MPI "Build the MPI plugin, if MPI is found" ON)
+set(MESHMUL_KERNELS_FROM "" CACHE PATH
+    "A finished build, whose x86 and CUDA kernels are used instead of compiling them again")
 option(MESHMUL_WARNINGS_AS_ERRORS "Stop on any compiler warning" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND PROJECT_IS_TOP_LEVEL)
@@ -23,6 +25,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Compiling a few files at a time halves the build. A file with flags of its own stays apart.
+option(CMAKE_UNITY_BUILD "Compile each target's files in groups" ON)
 # The build folder is laid out as an installation is, and both work from any prefix.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_BINDIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

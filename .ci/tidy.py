@@ -5,6 +5,7 @@ Usage: tidy.py BUILD [FILE...]
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +15,28 @@ ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = ("src", "python", "tests", "examples")
 
 
+def list_each_file(build: Path, folder: Path) -> set[str]:
+    """Gives each file in a unity group a command of its own, so that its includes must suffice."""
+    entries = []
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        group = entry["file"]
+        is_group = Path(group).parent.name == "Unity"
+        for file in re.findall('#include "(.*)"', Path(group).read_text()) if is_group else [group]:
+            entries.append(entry | {"file": file, "command": entry["command"].replace(group, file)})
+    folder.mkdir(exist_ok=True)
+    (folder / "compile_commands.json").write_text(json.dumps(entries))
+    return {entry["file"] for entry in entries}
+
+
 def main() -> int:
-    build = Path(sys.argv[1])
-    compiled = {
-        entry["file"] for entry in json.loads((build / "compile_commands.json").read_text())
-    }
+    commands = Path(sys.argv[1], "tidy")
+    compiled = list_each_file(commands.parent, commands)
     files = [Path(name).resolve() for name in sys.argv[2:]] or [
         file for folder in FOLDERS for file in sorted((ROOT / folder).rglob("*.cpp"))
     ]
 
     def check(file: Path) -> bool:
-        flags = ["-p", str(build)]
+        flags = ["-p", str(commands)]
         if str(file) not in compiled:
             flags = ["--", "-std=c++20", f"-I{ROOT}/include", f"-I{ROOT}/src"]
             if file.parent.name == "glue" or file.name == "check_layouts.cpp":

@@ -34,6 +34,10 @@ endif()
 # meshmul_fatbin(LIST FILE GENCODE) compiles one .cu file, and adds the result to the list.
 function(meshmul_fatbin list file gencode)
   get_filename_component(name ${file} NAME_WE)
+  if(MESHMUL_KERNELS_FROM)
+    set(${list} ${${list}} ${MESHMUL_KERNELS_FROM}/src/${name}.fatbin PARENT_SCOPE)
+    return()
+  endif()
   set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
   add_custom_command(OUTPUT ${fatbin} DEPENDS ${file} DEPFILE ${fatbin}.d VERBATIM
                      COMMAND ${MESHMUL_NVCC} -std=c++20 -fmad=false -fatbin -Xfatbin=-compress-all

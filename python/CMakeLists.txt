@@ -5,7 +5,10 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(_core PRIVATE meshmul Python::NumPy)
+# A RUNPATH would hide conda's libstdc++, and the system's may be too old for what is imported next.
+target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 
 # A wheel's package folder is an installation prefix, with the extension at its top.
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")

@@ -1,9 +1,15 @@
 # meshmul_kernels(FILE flags...) adds one instruction set's file. No other file gets its flags.
 # The kernels are unrolled by hand, and -O3 would only make them larger.
 macro(meshmul_kernels file)
-  list(APPEND kernel_sources backends/cpu/kernels/${file}.cpp)
-  set_source_files_properties(backends/cpu/kernels/${file}.cpp PROPERTIES
-                              COMPILE_OPTIONS "${ARGN};$<$<CONFIG:Release>:-O2>")
+  set(source backends/cpu/kernels/${file}.cpp)
+  if(MESHMUL_KERNELS_FROM AND source MATCHES "avx")
+    list(APPEND kernel_objects
+         ${MESHMUL_KERNELS_FROM}/src/CMakeFiles/meshmul_backends_cpu.dir/${source}.o)
+  else()
+    list(APPEND kernel_sources ${source})
+    set_source_files_properties(${source} PROPERTIES
+                                COMPILE_OPTIONS "${ARGN};$<$<CONFIG:Release>:-O2>")
+  endif()
 endmacro()
 
 meshmul_kernels(portable)
@@ -27,6 +33,7 @@ meshmul_layer(layout USES base)
 meshmul_layer(contraction USES layout)
 meshmul_layer(device USES contraction)
 meshmul_layer(backends/cpu USES device SOURCES ${kernel_sources})
+target_link_libraries(meshmul_backends_cpu INTERFACE ${kernel_objects})
 meshmul_layer(backends/reference USES device)
 meshmul_layer(backends/gpu USES device io)
 set(gpus "")
@@ -114,9 +121,7 @@ if(MESHMUL_BUILD_COMMAND)
     target_link_libraries(meshmul_cli PUBLIC meshmul_command_dependencies)
     # Its speed is the library's, and its templates are slow to optimise.
     target_compile_options(meshmul_cli PRIVATE $<$<CONFIG:Release>:-O1>)
-    set_target_properties(meshmul_cli PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-    file(GLOB parsing cli/*_command.cpp cli/main.cpp cli/options.cpp cli/rivals.cpp)
-    set_source_files_properties(${parsing} PROPERTIES UNITY_GROUP parsing)
+    set_target_properties(meshmul_cli PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
     add_executable(meshmul_command)
     set_target_properties(meshmul_command PROPERTIES OUTPUT_NAME meshmul)
     target_link_libraries(meshmul_command PRIVATE meshmul_cli meshmul_io meshmul ${CMAKE_DL_LIBS})

@@ -18,7 +18,7 @@ struct CompareArguments {
   double threshold = 5;
 };
 
-std::string size_of(const Record& record) {
+std::string size_label(const Record& record) {
   const bench::Problem& problem = record.problem;
   return fmt::format(
       "{}{} {}{}", name(problem.dtype),
@@ -36,13 +36,13 @@ void run_compare(const CompareArguments& arguments) {
   const ResultFile after = read_results(arguments.after);
   std::multimap<std::pair<std::string, std::string>, const Record*> unmatched;
   for (const Record& record : before.records)
-    unmatched.emplace(std::pair(record.kernel, size_of(record)), &record);
+    unmatched.emplace(std::pair(record.kernel, size_label(record)), &record);
 
   std::vector<Cells> table = {{"kernel", "size", "before ms", "after ms", "speed", "noise", ""}};
   int matches = 0;
   int regressions = 0;
   for (const Record& now : after.records) {
-    const std::pair key(now.kernel, size_of(now));
+    const std::pair key(now.kernel, size_label(now));
     const Record* then =
         unmatched.contains(key) ? unmatched.extract(unmatched.lower_bound(key)).mapped() : nullptr;
     Cells& cells = table.emplace_back(Cells{key.first, key.second, time_of(then), time_of(&now), "",

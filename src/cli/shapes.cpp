@@ -38,9 +38,9 @@ Problem parse_einsum(const std::string& spec, const std::string& sizes) {
   return Problem::einsum(spec, shapes[0], shapes[1]);
 }
 
-class Header {
+class HeaderRow {
  public:
-  explicit Header(const CsvRow& row) {
+  explicit HeaderRow(const CsvRow& row) {
     for (size_t i = 0; i < row.cells.size(); ++i) columns_.emplace(simplified(row.cells[i]), i);
   }
 
@@ -139,10 +139,10 @@ std::vector<Problem> parse_shapes(std::string_view text, const Problem& defaults
   for (const char separator : {',', ';', '\t'}) {
     const std::vector<CsvRow> rows = parse_csv(decoded, separator);
     const auto first = std::find_if(rows.begin(), rows.end(), [](const CsvRow& row) {
-      return Header(row).has_sizes() || Header(row).has_einsums();
+      return HeaderRow(row).has_sizes() || HeaderRow(row).has_einsums();
     });
     if (first == rows.end()) continue;
-    const Header header(*first);
+    const HeaderRow header(*first);
     std::vector<Problem> problems;
     for (auto row = first + 1; row != rows.end(); ++row) {
       // A comment, unlike a spreadsheet's error such as #N/A, has no capital after its mark.

@@ -27,7 +27,7 @@ double bytes_to_move(const Sharding& from, const Sharding& to, const Shape& shap
 }
 
 /// The sharding that each value's users would like, carried back through elementwise operations.
-std::vector<std::optional<Sharding>> find_wishes(const Graph& graph) {
+std::vector<std::optional<Sharding>> wished_shardings(const Graph& graph) {
   std::vector<std::optional<Sharding>> wishes(graph.size());
   for (Value value = graph.size(); value-- > 0;) {
     const Node& node = graph[value];
@@ -66,7 +66,7 @@ class Partitioner {
       : old_(graph),
         mesh_(std::move(mesh)),
         host_(SingleDeviceSharding(host).mesh()),
-        wishes_(find_wishes(graph)) {}
+        wishes_(wished_shardings(graph)) {}
 
   Graph run() {
     for (Value value = 0; value < old_.size(); ++value) {

@@ -39,10 +39,12 @@ Partition::Partition(const Problem& p, const Schedule& s, int threads, bool stag
   batch_ = Cut(p.batch, std::min(p.batch, wanted), 1);
   if (count() >= wanted || (count() >= 2 * threads && count() % threads == 0)) return;
 
-  // Each cut across the columns brings in A once more, and each across the rows, B.
+  // Each cut across the columns brings in A once more, and each across the rows, B. Beyond a few
+  // cores, that waits for the bandwidth that they share.
   const auto real = [](int64_t value) { return static_cast<double>(value); };
-  const double a_cycles = (s.a_cycles + 0.02 * p.a.size()) * real(p.k) * real(p.batch);
-  const double b_cycles = (s.b_cycles + 0.03 * p.b.size()) * real(p.k) * real(p.batch);
+  const double crowding = std::max(threads / 4.0, 1.0);
+  const double a_cycles = (s.a_cycles + 0.02 * crowding * p.a.size()) * real(p.k) * real(p.batch);
+  const double b_cycles = (s.b_cycles + 0.03 * crowding * p.b.size()) * real(p.k) * real(p.batch);
   const int64_t others = batch_.count * k_.count;
   const int64_t fewest_m = m_.count;
   const int64_t fewest_n = n_.count;

@@ -12,8 +12,8 @@
 namespace meshmul::cpu {
 namespace {
 
-constexpr int64_t max_line = 512;
-constexpr int64_t task_elements = 64 << 10;
+constexpr int64_t line_length = 512;
+constexpr int64_t task_terms = 64 << 10;
 
 Index along_a(IndexGroup group) {
   order_indices(group, &Index::a, &Index::a, &Index::a);
@@ -37,11 +37,11 @@ class MaxKernel final : public backend::Kernel {
     terms_ = terms.extent;
     lines_are_results_ = results_ >= 16 && (terms_ < 16 || kept.a.stride() == 1);
     group_ =
-        lines_are_results_ ? max_line : std::clamp<int64_t>(task_elements / terms_, 1, max_line);
+        lines_are_results_ ? line_length : std::clamp<int64_t>(task_terms / terms_, 1, line_length);
     slice_ = terms_;
     if (may_slice && results_ > 0 && results_ <= 8 * group_) {
       slice_ = std::min(terms_, std::max(ceil_div(terms_, 256),
-                                         ceil_div(task_elements, std::min(results_, group_))));
+                                         ceil_div(task_terms, std::min(results_, group_))));
     }
     kept_ = kept.a.scaled(size_);
     reduced_ = terms.a.scaled(size_);
@@ -60,13 +60,13 @@ class MaxKernel final : public backend::Kernel {
     const auto* a = static_cast<const byte*>(arguments.a);
     auto* c = static_cast<byte*>(partial ? partial->data() : arguments.c);
     const double cycles = 0.3 * static_cast<double>(results_ * terms_);
-    share_work(slices * ceil_div(results_, group_), cycles, max_line * 128,
+    share_work(slices * ceil_div(results_, group_), cycles, line_length * 128,
                [&](Carver& carver, TaskQueue& queue) {
-                 AxisTable from(lines_are_results_ ? kept_ : reduced_, size_, max_line, carver);
-                 AxisTable to(c_, size_, max_line, carver);
-                 byte* best = carver.take(max_line * working_size_);
-                 byte* line = carver.take(max_line * working_size_);
-                 byte* row = carver.take(max_line * working_size_);
+                 AxisTable from(lines_are_results_ ? kept_ : reduced_, size_, line_length, carver);
+                 AxisTable to(c_, size_, line_length, carver);
+                 byte* best = carver.take(line_length * working_size_);
+                 byte* line = carver.take(line_length * working_size_);
+                 byte* row = carver.take(line_length * working_size_);
                  while (const auto task = queue.next()) {
                    const Range results = Range{0, results_}.piece(*task / slices * group_, group_);
                    const Range terms = Range{0, terms_}.piece(*task % slices * slice_, slice_);
@@ -76,11 +76,11 @@ class MaxKernel final : public backend::Kernel {
                        include(best, k == terms.begin, line, a + reduced_(k), window);
                    } else {
                      for (int64_t i = results.begin; i < results.end; ++i) {
-                       for (int64_t k = terms.begin; k < terms.end; k += max_line)
+                       for (int64_t k = terms.begin; k < terms.end; k += line_length)
                          include(row, k == terms.begin, line, a + kept_(i),
-                                 from.window(terms.piece(k, max_line)));
+                                 from.window(terms.piece(k, line_length)));
                        fold(best + (i - results.begin) * working_size_, row,
-                            std::min(terms.size(), max_line));
+                            std::min(terms.size(), line_length));
                      }
                    }
                    const Window target = to.window(results);

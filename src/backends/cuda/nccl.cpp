@@ -9,10 +9,10 @@
 namespace meshmul::cuda {
 namespace {
 
-constexpr const char* variable = "MESHMUL_NCCL";
+constexpr const char* nccl_variable = "MESHMUL_NCCL";
 
 struct Library {
-  SharedLibrary library = {variable, {"libnccl.so.2"}};
+  SharedLibrary library = {nccl_variable, {"libnccl.so.2"}};
   // NOLINTBEGIN(readability-identifier-naming)
   MESHMUL_IMPORT(ncclGetErrorString);
   MESHMUL_IMPORT(ncclCommInitAll);
@@ -118,7 +118,7 @@ backend::Collectives* open_nccl(const Devices& devices) {
     nccl->join_own_devices();
     return nccl.release();
   } catch (const Error& failure) {
-    report_if_chosen(variable, failure);
+    report_if_chosen(nccl_variable, failure);
     return nullptr;
   }
 }
@@ -131,7 +131,7 @@ backend::Collectives* open_nccl(const Devices& devices, backend::Network& networ
     try {
       own = step();
     } catch (const Error& failure) {
-      report_if_chosen(variable, failure);
+      report_if_chosen(nccl_variable, failure);
     }
     const std::vector<std::string> all = network.all_gather(own);
     return std::count(all.begin(), all.end(), "") == 0 ? all[0] : "";

@@ -25,7 +25,7 @@ std::string text_of(cl_device_id device, cl_device_info what) {
   return text;
 }
 
-Properties properties_of(cl_device_id id) {
+Properties read_properties(cl_device_id id) {
   size_t item_sizes[16] = {};
   MESHMUL_OPENCL(clGetDeviceInfo, id, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof item_sizes, item_sizes,
                  nullptr);
@@ -79,7 +79,7 @@ std::vector<Properties> find_devices() {
     for (cl_device_id id : std::span(ids, std::min(count, most))) {
       if (number_of<cl_bool>(id, CL_DEVICE_AVAILABLE) != 0 &&
           number_of<cl_bool>(id, CL_DEVICE_COMPILER_AVAILABLE) != 0)
-        found.push_back(properties_of(id));
+        found.push_back(read_properties(id));
     }
   }
   if (found.empty()) throw ValueError(advice);

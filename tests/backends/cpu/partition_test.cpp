@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
+
 #include "conformance/contractions.hpp"
 
 namespace meshmul::cpu {
@@ -29,6 +31,35 @@ TEST(Partition, SharesTheWorkOutEvenlyAndOnce) {
       EXPECT_LE(*std::max_element(loads.begin(), loads.end()),
                 1.35 * static_cast<double>(total) / threads)
           << m << "x" << n << "x" << k << " on " << threads;
+    }
+  }
+}
+
+// Each task brings in its own rows of A and columns of B. That is least when the threads' shares of
+// the result are square. Cores share no packed block, so it is the same with several third-level
+// caches.
+TEST(Partition, PacksLittleMoreThanItMustOnManyCores) {
+  const std::array<int64_t, 3> shapes[] = {{4096, 4096, 4096},
+                                           {1000, 1000, 1000},
+                                           {16384, 2048, 1024},
+                                           {128, 32'000, 4096},
+                                           {20'000, 20'000, 512}};
+  for (const auto& [m, n, k] : shapes) {
+    for (const int transposes : {0, 1, 2}) {
+      const auto [problem, schedule] = best_schedule(
+          conformance::matrix_product({DType::f32, DType::f32, DType::f32}, m, n, k, transposes),
+          active_sets());
+      for (const int threads : {48, 64}) {
+        const Partition tasks(problem, schedule, threads, false);
+        int64_t brought_in = 0;
+        for (int64_t i = 0; i < tasks.count(); ++i)
+          brought_in += (tasks[i].m.size() + tasks[i].n.size()) * tasks[i].k.size();
+        const int64_t share = m * n / threads;
+        const int64_t side = std::min({m, n, static_cast<int64_t>(std::sqrt(share))});
+        const int64_t least = threads * (side + share / side) * k;
+        EXPECT_LE(brought_in, 3 * least)
+            << m << "x" << n << "x" << k << ", transposes " << transposes << ", on " << threads;
+      }
     }
   }
 }
