@@ -41,6 +41,7 @@ void detect_processor(Hardware& found) {
 
   found.costly_prefetch = cpuid(0).ebx == signature_INTEL_ebx;
   found.has_spare_adders = cpuid(0).ebx == signature_AMD_ebx;
+  found.halves_wide_vectors = found.has_spare_adders && (cpuid(1).eax >> 20 & 0xff) == 0x19 - 0xf;
 
   const Leaf brand[] = {cpuid(0x80000002), cpuid(0x80000003), cpuid(0x80000004), {}};
   found.name = reinterpret_cast<const char*>(brand);

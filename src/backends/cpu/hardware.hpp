@@ -16,6 +16,8 @@ struct Hardware {
   bool costly_prefetch = false;
   /// AMD's cores have vector adders beside their multiply-add units.
   bool has_spare_adders = false;
+  /// Zen 4 takes two turns for each AVX-512 instruction.
+  bool halves_wide_vectors = false;
   /// Bytes of cache: one hardware thread's share of the first two levels, and all of the third.
   int64_t l1 = 32 << 10, l2 = 512 << 10, l3 = 8 << 20;
 };

@@ -45,6 +45,9 @@ Partition::Partition(const Problem& p, const Schedule& s, int threads, bool stag
   const double crowding = std::max(threads / 4.0, 1.0);
   const double a_cycles = (s.a_cycles + 0.02 * crowding * p.a.size()) * real(p.k) * real(p.batch);
   const double b_cycles = (s.b_cycles + 0.03 * crowding * p.b.size()) * real(p.k) * real(p.batch);
+  // A cut through C's lines sets two cores' prefetchers fighting over each.
+  const bool lines_are_rows = p.c.run(p.c.columns, p.n) >= p.c.run(p.c.rows, p.m);
+  const double cut_line_cycles = s.slices > 1 ? 0 : 150 * real(p.batch);
   const int64_t others = batch_.count * k_.count;
   const int64_t fewest_m = m_.count;
   const int64_t fewest_n = n_.count;
@@ -56,7 +59,10 @@ Partition::Partition(const Problem& p, const Schedule& s, int threads, bool stag
     for (int64_t tasks = threads; tasks <= wanted; tasks += threads) {
       const Cut n(p.n, std::max(fewest_n, tasks / (others * m.count)), tile_n);
       const double share = real(m.piece) / real(p.m) * real(std::min(n.piece, p.n)) / real(p.n);
-      const double task = s.cycles * share + a_cycles * real(m.piece) + b_cycles * real(n.piece);
+      const int64_t cut_lines =
+          lines_are_rows ? (n.count > 1 ? m.piece : 0) : (m.count > 1 ? n.piece : 0);
+      const double task = s.cycles * share + a_cycles * real(m.piece) + b_cycles * real(n.piece) +
+                          cut_line_cycles * real(cut_lines);
       // Cores differ in speed, so the last to finish is late by a part of one task.
       const double time = task * (real(ceil_div(others * m.count * n.count, threads)) + 0.1);
       if (time < best) {

@@ -79,6 +79,12 @@ bool can_read_b(const KernelInfo& kernel, const Problem& p) {
 
 bool widens(const KernelInfo& kernel) { return itemsize(kernel.b_type) < itemsize(kernel.a_type); }
 
+int vector_bytes(const KernelInfo& kernel) { return kernel.lanes * itemsize(kernel.c_type); }
+
+int vector_turns(const KernelInfo& kernel) {
+  return vector_bytes(kernel) == 64 && hardware().halves_wide_vectors ? 2 : 1;
+}
+
 bool can_pack_b(const KernelInfo& kernel) { return kernel.form == Form::outer && !widens(kernel); }
 
 bool can_write_c(const KernelInfo& kernel, const Problem& p) {
@@ -106,6 +112,8 @@ bool is_in_memory(const Matrices& array, int64_t elements) {
 
 bool should_pack_a(const KernelInfo& kernel, const Problem& p) {
   const int64_t step = std::abs(p.a.columns.stride());
+  // The kernel's loop for any stride is the slower one, which many columns repay avoiding.
+  if (step > p.a.size() && p.n >= 256 && p.m > 2 && p.k >= 16) return true;
   return times(step, kernel.rows) > 1024 && !stays_in_l1(p.k, step);
 }
 
@@ -115,6 +123,13 @@ bool should_pack_b(const KernelInfo& kernel, const Problem& p) {
   if (widens(kernel) && p.m > 2 * kernel.rows) return true;  // once, and not for every strip
   if (step == int64_t{kernel.panel} * p.b.size()) return false;
   return p.k * step > hardware().l1;
+}
+
+/// Whether a few rows' arithmetic lasts long enough to fetch the next block of B from memory.
+bool hides_fetching(const KernelInfo& kernel, const Problem& p) {
+  return !hardware().costly_prefetch && vector_turns(kernel) * 64 > vector_bytes(kernel) &&
+         p.m > 2 * kernel.rows && p.m <= 32 && !widens(kernel) &&
+         is_in_memory(p.b, times(p.k, p.n));
 }
 
 void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
@@ -138,7 +153,7 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
              p.k * std::abs(p.b.rows.stride()) > cpu.l1 &&
              p.m <= (cpu.costly_prefetch ? kernel.rows : 1) && p.n > 4 * tile_n) {
     // B is used once: read a few of its rows at a time, from end to end.
-    depth = p.m > 1 ? 16 : kernel.lanes * word < 64 ? 8 : 32;
+    depth = p.m > 1 ? 16 : vector_bytes(kernel) < 64 ? 8 : 32 / vector_turns(kernel);
     b_bytes = depth * cpu.l2 / 4 / p.m;
     slices = std::clamp<int64_t>(p.k / 128, 1, 8);  // so that threads need not shorten the rows
   } else if (!s.pack_b && !p.b.columns.is_linear() && p.m <= kernel.rows) {
@@ -153,6 +168,9 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   } else if (s.copy_b && p.m <= 32 && cpu.costly_prefetch && is_in_memory(p.b, times(p.k, p.n))) {
     // Longer rows leave more of the fetching to the hardware.
     depth = p.m <= 2 * kernel.rows ? 32 : 128;
+    b_bytes = depth * 2048;
+  } else if (s.pack_b && p.b.is_dense(p.b.columns) && hides_fetching(kernel, p)) {
+    depth = 128;
     b_bytes = depth * 2048;
   } else if (s.copy_b && !cpu.costly_prefetch && !is_roomy) {
     // One deep panel at a time, fetched as it is copied.
@@ -220,7 +238,7 @@ double copy_cycles(int64_t run_along, int64_t run_across, int size) {
 double multiply_cycles(const KernelInfo& kernel, const Problem& p, const Schedule& s) {
   const double depth = real(ceil_div(p.k * p.parts(), kernel.interleave));
   const int64_t columns = p.n * p.parts();
-  double slots = kernel.instructions;
+  double slots = kernel.instructions * vector_turns(kernel);
   if (kernel.a_type == DType::bf16 && hardware().slow_bf16_dot) slots *= 4;
   if (widens(kernel)) slots += 1.5 / real(s.copy_b ? p.m : std::min<int64_t>(p.m, kernel.rows));
 
@@ -235,7 +253,8 @@ double multiply_cycles(const KernelInfo& kernel, const Problem& p, const Schedul
                          real(columns % kernel.columns) * step(1);
     // Each vector of A serves only a few columns, so the second-level cache cannot feed them.
     const double feeding = times(p.m, p.k, itemsize(kernel.c_type)) > hardware().l1 / 2 ? 2 : 1.3;
-    return feeding * strips * tiles * (depth / kernel.lanes + 1) + 6 * real(p.m) * real(columns);
+    return feeding * strips * tiles * real(ceil_div(p.k, kernel.lanes)) +
+           12 * strips * real(ceil_div(columns, 8)) + 2.5 * real(p.m) * real(columns);
   }
   // Among tiles that keep the multipliers busy, those with fewer other instructions do better.
   const auto tile = [&](int64_t width) {
@@ -267,11 +286,17 @@ void estimate(Schedule& s, const Problem& p) {
                               ? 2 * copy_cycles(p.c.run(p.c.columns, p.n), p.c.run(p.c.rows, p.m),
                                                 itemsize(p.accumulator))
                               : 0;
+  const int64_t c_lines = p.c.run(p.c.rows, p.m) > p.c.run(p.c.columns, p.n) ? p.n : p.m;
+  constexpr double cycles_per_line = 25;
   constexpr double cycles_per_copy = 60;
   const double copies = (s.pack_a ? 1 : 0) + (s.pack_b ? 1 : 0) + (s.stage_c ? 1 : 0);
-  s.cycles = real(p.batch) * (multiply_cycles(kernel, p, s) + s.a_cycles * real(p.m) * real(p.k) +
-                              s.b_cycles * real(p.k) * real(p.n) +
-                              c_cycles * real(p.m) * real(p.n) + copies * cycles_per_copy);
+  // Of the tables that a copy needs, and of leaving the path of a single block.
+  const double setting_up = copies > 0 ? 300 + 200 * copies + (s.stage_c ? 300 : 0) : 0;
+  s.cycles = setting_up +
+             real(p.batch) *
+                 (multiply_cycles(kernel, p, s) + s.a_cycles * real(p.m) * real(p.k) +
+                  s.b_cycles * real(p.k) * real(p.n) + c_cycles * real(p.m) * real(p.n) +
+                  (s.stage_c ? cycles_per_line * real(c_lines) : 0) + copies * cycles_per_copy);
 }
 
 std::optional<Schedule> make_schedule(const KernelInfo& kernel, const Problem& p, bool swap,
@@ -292,7 +317,8 @@ std::optional<Schedule> make_schedule(const KernelInfo& kernel, const Problem& p
       !can_read_a(kernel, p) || (wishes.pack_a < 0 ? should_pack_a(kernel, p) : wishes.pack_a > 0);
   const bool wants_panels = wishes.pack_b < 0 ? should_pack_b(kernel, p) : wishes.pack_b > 0;
   s.copy_b = wants_panels && b_in_place && kernel.form == Form::outer && kernel.interleave == 1 &&
-             p.m > kernel.rows && wishes.copy_b != 0;
+             p.m > kernel.rows &&
+             (wishes.copy_b < 0 ? !hides_fetching(kernel, p) : wishes.copy_b > 0);
   s.pack_b = !b_in_place || (wants_panels && !s.copy_b && can_pack_b(kernel));
   s.stage_c = !can_write_c(kernel, p);
   if (wishes.block_m == 0) wishes.block_m = swap ? contraction.block_n : contraction.block_m;

@@ -129,6 +129,15 @@ class Pack {
   static void move_elements(byte* to, int64_t lane_step, int64_t word_step, const byte* source,
                             const int64_t* lane_offsets, int64_t lanes,
                             const int64_t* depth_offsets, int64_t depth) {
+    if (Interleave == 1 && lanes < side) {
+      for (int64_t i = 0; i < lanes; ++i) {
+        const byte* from = source + lane_offsets[i];
+        for (int64_t k = 0; k < depth; ++k)
+          __builtin_memcpy(to + i * lane_step + k * word_step, from + depth_offsets[k],
+                           ElementSize);
+      }
+      return;
+    }
     int64_t offsets[side];
     MESHMUL_UNROLL
     for (int i = 0; i < side; ++i) offsets[i] = lane_offsets[lesser(i, lanes - 1)];
