@@ -33,6 +33,10 @@ struct Problem {
   /// Real numbers in one accumulator. Complex products run on the real kernels, with twice the
   /// depth and twice the columns.
   int parts() const { return is_complex(accumulator) ? 2 : 1; }
+  /// Whether sums are best transposed on their way to C. Very short columns do not repay it.
+  bool stores_by_column() const {
+    return c.run(c.rows, m) > c.run(c.columns, n) && (m >= 16 || m >= n);
+  }
 };
 
 /// Orders each group's indices so that the arrays are walked along their cache lines, and flattens

@@ -125,11 +125,16 @@ bool should_pack_b(const KernelInfo& kernel, const Problem& p) {
   return p.k * step > hardware().l1;
 }
 
+/// Whether a core multiplies at most 256 bits at a time, and so needs less from memory in each
+/// cycle.
+bool is_narrow(const KernelInfo& kernel) {
+  return vector_bytes(kernel) / vector_turns(kernel) < 64;
+}
+
 /// Whether a few rows' arithmetic lasts long enough to fetch the next block of B from memory.
 bool hides_fetching(const KernelInfo& kernel, const Problem& p) {
-  return !hardware().costly_prefetch && vector_turns(kernel) * 64 > vector_bytes(kernel) &&
-         p.m > 2 * kernel.rows && p.m <= 32 && !widens(kernel) &&
-         is_in_memory(p.b, times(p.k, p.n));
+  return !hardware().costly_prefetch && is_narrow(kernel) && !widens(kernel) &&
+         p.m > 2 * kernel.rows && p.m <= 32 && is_in_memory(p.b, times(p.k, p.n));
 }
 
 void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
@@ -146,14 +151,20 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   int64_t depth = (is_roomy && s.copy_b ? 4096 : p.m > 32 ? 2048 : 1024) / word;  // in words
   int64_t b_bytes = is_roomy ? cpu.l2 * 2 / 5 : cpu.l2 / 4;
   int64_t slices = p.k / 8 >= std::max(p.m, p.n) ? std::min<int64_t>(p.k / 2048, 64) : 1;
+  const bool needs_few_streams =
+      !cpu.costly_prefetch && is_narrow(kernel) && is_in_memory(p.b, times(p.k, p.n));
   if (kernel.form == Form::dot) {
     depth = std::max<int64_t>(cpu.l2 / 4 / word / std::min<int64_t>(p.m, 16), 1024);
     b_bytes = int64_t{1} << 30;
   } else if (!s.pack_b && kernel.interleave == 1 && p.b.columns.is_linear() &&
              p.k * std::abs(p.b.rows.stride()) > cpu.l1 &&
-             p.m <= (cpu.costly_prefetch ? kernel.rows : 1) && p.n > 4 * tile_n) {
+             p.m <= (cpu.costly_prefetch || needs_few_streams ? kernel.rows : 1) &&
+             p.n > 4 * tile_n) {
     // B is used once: read a few of its rows at a time, from end to end.
-    depth = p.m > 1 ? 16 : vector_bytes(kernel) < 64 ? 8 : 32 / vector_turns(kernel);
+    depth = needs_few_streams           ? 8
+            : p.m > 1                   ? 16
+            : vector_bytes(kernel) < 64 ? 8
+                                        : 32 / vector_turns(kernel);
     b_bytes = depth * cpu.l2 / 4 / p.m;
     slices = std::clamp<int64_t>(p.k / 128, 1, 8);  // so that threads need not shorten the rows
   } else if (!s.pack_b && !p.b.columns.is_linear() && p.m <= kernel.rows) {
@@ -178,6 +189,10 @@ void choose_blocks(Schedule& s, const Problem& p, const Wishes& wishes) {
   } else if (times(p.n, p.parts(), word, depth) < b_bytes) {
     depth = std::min<int64_t>(b_bytes / word / round_up(p.n * p.parts(), kernel.columns), 4096);
   }
+  // A shallow strip of two tiles is mostly overhead; a column of tiles is one call.
+  const bool goes_down = p.k <= 32 && p.n <= 2 * tile_n && p.m >= 16 * kernel.rows && !s.pack_a &&
+                         !s.stage_c && times(p.batch, p.m, p.n, word) <= cpu.l2;
+  if (goes_down && kernel.form == Form::outer) b_bytes = 0;
   s.block_k = wishes.block_k > 0 ? round_up(std::min(wishes.block_k, p.k), kernel.interleave)
                                  : even_piece(p.k, depth * kernel.interleave / p.parts(), k_unit);
   const int64_t depth_bytes =
@@ -218,7 +233,8 @@ void choose_prefetches(Schedule& s, const Problem& p) {
   if (!cpu.costly_prefetch) {
     if (s.copy_b && times(p.batch, b_bytes) > 2 * cpu.l2) s.b_ahead = 16 * p.b.rows.stride();
     if (p.c.columns.is_linear() && p.m * p.n * p.c.size() < cpu.l3) s.fetch_c = false;
-    if (s.copy_b) s.fetch_b = s.fetch_b && is_far && (p.m > 32 || p.k < 128);
+    if (s.copy_b)
+      s.fetch_b = s.fetch_b && (is_far || is_narrow(*s.kernel)) && (p.m > 32 || p.k < 128);
     if (!s.pack_b && !p.b.columns.is_linear()) s.fetch_b = s.fetch_b && repays_list;
     return;
   }
@@ -246,13 +262,16 @@ double multiply_cycles(const KernelInfo& kernel, const Problem& p, const Schedul
   const double rows = real(p.m) / strips;
   // A step waits for its multiply-adds, its loads, or the latency of the step before.
   const auto step = [&](double vectors) {
-    return std::max({rows * vectors * slots / 2, (rows + vectors) / 1.6, 4.0});
+    return std::max(
+        {rows * vectors * slots / 2, (rows + vectors) * vector_turns(kernel) / 1.6, 4.0});
   };
   if (kernel.form == Form::dot) {
     const double tiles = real(columns / kernel.columns) * step(kernel.columns) +
                          real(columns % kernel.columns) * step(1);
     // Each vector of A serves only a few columns, so the second-level cache cannot feed them.
-    const double feeding = times(p.m, p.k, itemsize(kernel.c_type)) > hardware().l1 / 2 ? 2 : 1.3;
+    const double feeding = times(p.m, p.k, itemsize(kernel.c_type)) > hardware().l1 / 2
+                               ? 1 + 1.0 / vector_turns(kernel)
+                               : 1 + 0.3 / vector_turns(kernel);
     return feeding * strips * tiles * real(ceil_div(p.k, kernel.lanes)) +
            12 * strips * real(ceil_div(columns, 8)) + 2.5 * real(p.m) * real(columns);
   }
@@ -286,8 +305,8 @@ void estimate(Schedule& s, const Problem& p) {
                               ? 2 * copy_cycles(p.c.run(p.c.columns, p.n), p.c.run(p.c.rows, p.m),
                                                 itemsize(p.accumulator))
                               : 0;
-  const int64_t c_lines = p.c.run(p.c.rows, p.m) > p.c.run(p.c.columns, p.n) ? p.n : p.m;
-  constexpr double cycles_per_line = 25;
+  const int64_t c_lines = p.stores_by_column() ? p.n : p.m;
+  constexpr double cycles_per_line = 60;
   constexpr double cycles_per_copy = 60;
   const double copies = (s.pack_a ? 1 : 0) + (s.pack_b ? 1 : 0) + (s.stage_c ? 1 : 0);
   // Of the tables that a copy needs, and of leaving the path of a single block.

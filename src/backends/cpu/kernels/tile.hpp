@@ -223,7 +223,7 @@ class Tile {
                                       int64_t a_step, int64_t b_step, int last_lanes) {
     const typename S::Mask mask = S::first(last_lanes);
     for (; left >= Count; left -= Count) {
-      if (at.has_hints) fetch(a, at, (at.lines_per_step * Count + 15) / 16);
+      if (Count > 1 && at.has_hints) fetch(a, at, (at.lines_per_step * Count + 15) / 16);
       MESHMUL_UNROLL
       for (int k = 0; k < Count; ++k) {
         constexpr bool pairs = Op::pairs && Count > 1;
@@ -269,8 +269,12 @@ class Tile {
         left = steps<8, Op::word, packed_step>(sums, a, at, left, 0, 0, last_lanes);
       left = steps<4, Op::word, 0>(sums, a, at, left, 0, b_step, last_lanes);
     }
-    if (left > 0) [[unlikely]] {
-      steps<1, 0, 0>(sums, a, at, left, args.a_step, b_step, last_lanes);
+    // The hints stay outside this short loop, which a second branch would slow by half.
+    while (left > 0) [[unlikely]] {
+      const int64_t count = at.has_hints ? lesser(left, 8) : left;
+      if (at.has_hints) fetch(a, at, (at.lines_per_step * count + 15) / 16);
+      steps<1, 0, 0>(sums, a, at, count, args.a_step, b_step, last_lanes);
+      left -= count;
     }
   }
 
