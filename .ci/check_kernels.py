@@ -43,7 +43,8 @@ def faults_in(path: str) -> Iterator[str]:
     loops = 0
     for function, run in straight_runs(listing):
         multiplies = sum(bool(MULTIPLIES.search(instruction)) for instruction in run)
-        if multiplies >= MIN_MULTIPLIES and any("broadcast" in line for line in run[-24:]):
+        is_tile = multiplies >= MIN_MULTIPLIES and any("broadcast" in line for line in run[-24:])
+        if is_tile or (multiplies > 0 and " spin<" in function):  # the latter measures the peak
             loops += 1
             spills = sum(bool(SPILLS.search(instruction)) for instruction in run)
             if spills > 0:

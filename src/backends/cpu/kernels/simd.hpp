@@ -190,19 +190,24 @@ MESHMUL_INLINE Vec in_register(Vec value) {
                           return value;
 }
 
+template <class Op, int I = 0, class Vec, int Chains>
+MESHMUL_INLINE void step_chains(Vec (&sums)[Chains], Vec a) {
+  sums[I] = in_register<I>(Op::multiply_add(a, sums[I], sums[I]));
+  if constexpr (I + 1 < Chains) step_chains<Op, I + 1>(sums, a);
+}
+
 template <class Op, int Chains>
 double spin(int64_t steps) {
   using S = typename Op::Sums;
   // The sums change sign at every step and shrink slowly, since a core's clock depends on its data.
   typename S::Vec sums[Chains];
+  MESHMUL_UNROLL
   for (int i = 0; i < Chains; ++i)
     sums[i] = S::splat(S::scalar(static_cast<double>(steps % 7 + i) + 1.2345));
   const auto a = S::splat(S::scalar(static_cast<double>(steps >> 40) -
                                     (Op::c_type >= DType::f16 ? 1.999999 : 123456789)));
-  for (int64_t step = 0; step < steps; ++step) {
-    MESHMUL_UNROLL
-    for (int i = 0; i < Chains; ++i) sums[i] = Op::multiply_add(a, sums[i], sums[i]);
-  }
+  for (int64_t step = 0; step < steps; ++step) step_chains<Op>(sums, a);
+  MESHMUL_UNROLL
   for (int i = 1; i < Chains; ++i) sums[0] += sums[i];
   return static_cast<double>(S::sum(sums[0]));
 }
