@@ -3,7 +3,7 @@
 Usage: scalapack.py [SIZE [ROUNDS]]
 
 It needs mpirun, mpi4py, and ScaLAPACK, whose BLAS should be a current OpenBLAS: see
-docs/distributed.md. Each contender is a job of its own, and they take turns.
+docs/performance.md. Each contender is a job of its own, and they take turns.
 """
 
 import ctypes
