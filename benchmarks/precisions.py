@@ -1,6 +1,7 @@
 """The precisions "fast" and "reproducible" beside the default, in shuffled rounds.
 
-A's rows differ by ten orders of magnitude. The error is the worst of some rows', relative to its norm.
+A's rows differ by ten orders of magnitude. The error is the worst among some sampled rows, each
+relative to its own norm.
 """
 
 import argparse
