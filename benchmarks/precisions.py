@@ -8,12 +8,14 @@ import argparse
 import random
 import statistics
 import time
+from typing import Literal, get_args
 
 import numpy as np
 
 import meshmul as mm
 
-PRECISIONS = ("default", "fast", "reproducible")
+Precision = Literal["default", "fast", "reproducible"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 
 def race(size: int, dtype: str, rounds: int) -> None:
@@ -23,7 +25,7 @@ def race(size: int, dtype: str, rounds: int) -> None:
     out, some = np.empty_like(a), slice(None, None, max(size // 16, 1))
     expected = np.einsum("mk,kn", a[some], b, dtype="f8")  # NumPy's own loop starts no threads
     calls = max(1, 10**9 // size**3)
-    samples: dict[str, list[float]] = {name: [] for name in PRECISIONS}
+    samples: dict[Precision, list[float]] = {name: [] for name in PRECISIONS}
     errors = {}
     for _ in range(1 + rounds):
         for name in random.sample(PRECISIONS, len(PRECISIONS)):

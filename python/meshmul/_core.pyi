@@ -9,7 +9,9 @@ class _HasDLPack(Protocol):
     def __dlpack__(self) -> Any: ...
 
 _Operand: TypeAlias = Array | npt.ArrayLike | _HasDLPack
-_Precision: TypeAlias = Literal["default", "high", "highest"] | None
+_Precision: TypeAlias = (
+    Literal["default", "high", "highest", "tf32", "emulated", "fast", "reproducible"] | None
+)
 _Type: TypeAlias = npt.DTypeLike | None
 _Axes: TypeAlias = int | Sequence[int]
 _AxisPair: TypeAlias = tuple[Sequence[int], Sequence[int]]

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -87,3 +88,11 @@ def test_the_stub_names_what_the_extension_has():
         assert getattr(mm._core, name).__doc__
         if isinstance(stub[name], ast.ClassDef):
             assert public(declared(stub[name])) == public(vars(getattr(mm._core, name))) - {"AUTO"}
+
+
+def test_the_stub_allows_every_precision():
+    with pytest.raises(ValueError, match="use one of") as refusal:
+        mm.dot(1, 1, precision="none")
+    known = ast.literal_eval(str(refusal.value).split("use one of ")[1])
+    stub = Path(mm.__file__).with_name("_core.pyi").read_text()
+    assert ast.literal_eval(re.search(r"_Precision:.*?Literal(\[.*?\])", stub, re.S)[1]) == [*known]
