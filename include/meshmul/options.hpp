@@ -19,8 +19,7 @@ enum class Precision : std::uint8_t {
   tf32,      ///< rounds the operands to 11 bits, for tensor cores
   emulated,  ///< uses tensor cores, and keeps f32's accuracy
   /// Large products of f32 or f64 on the CPU take fewer multiplications. Errors are then small
-  /// beside
-  /// the norms of a row and a column, and not beside each element's own terms.
+  /// beside the norms of a row and a column, and not beside each element's own terms.
   fast,
   /// A row's bits depend on its own values and the other operand's alone: not on the other rows,
   /// the layouts, the block sizes, the tuning or the sharding.

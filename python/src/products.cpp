@@ -120,8 +120,10 @@ void add_products(nb::module_& module) {
       "Multiplies the matrices in the last two axes, and broadcasts the others, as NumPy does.\n\n"
       "Host arrays are read in place, whatever their strides. The result is a new Array, or\n"
       "`out`, a writable host array that may overlap the operands. Its type is\n"
-      "`preferred_element_type`, else that of `out`, else the operands' promotion. Every\n"
-      "`precision` keeps the documented error bound. The block sizes override the cache blocking.");
+      "`preferred_element_type`, else that of `out`, else the operands' promotion. `precision`\n"
+      "is 'default', 'high' or 'highest', which keep the documented error bound; 'fast' or\n"
+      "'reproducible'; or on CUDA, 'tf32' or 'emulated'. The block sizes override the cache\n"
+      "blocking.");
   module.def("dot", call_dot, "a"_a, "b"_a, nb::kw_only(), out, precision, type,
              "Sums over the last axis of `a` and the second to last (or only) axis of `b`.\n\nSee "
              "`matmul` for the options.");

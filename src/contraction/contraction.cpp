@@ -90,11 +90,11 @@ std::string_view name(Precision precision) {
 }
 
 Precision parse_precision(std::string_view text) {
-  std::string known;
   for (size_t i = 0; i < precision_names.size(); ++i) {
     if (text == precision_names[i]) return static_cast<Precision>(i);
-    known += concat(i == 0 ? "'" : ", '", precision_names[i], "'");
   }
+  std::string known;
+  for (const char* each : precision_names) known += concat(known.empty() ? "'" : ", '", each, "'");
   throw ValueError(concat("unknown precision ", in_quotes(text), "; use one of ", known));
 }
 
