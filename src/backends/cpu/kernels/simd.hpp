@@ -6,8 +6,8 @@
 
 #include "backends/cpu/kernels/kernel.hpp"
 
-#ifdef MESHMUL_COMPACT_KERNELS  // for sanitizers, which take minutes to instrument the unrolled
-                                // code
+// For sanitizers, which take minutes to instrument the unrolled code.
+#ifdef MESHMUL_COMPACT_KERNELS
 #define MESHMUL_INLINE [[gnu::noinline]] inline
 #define MESHMUL_UNROLL
 #else
